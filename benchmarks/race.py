@@ -1,0 +1,95 @@
+"""Races loss-head against the GEMM floor and its peers: time, peak memory and error against FP64."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib.metadata
+from pathlib import Path
+
+import torch
+
+import jobs
+import providers
+import timing
+
+
+def _entries(job: jobs.Job, inputs: jobs.Inputs, names: list[str]) -> providers.Entries:
+    entries: providers.Entries = {}
+    for name in names:
+        try:
+            entries |= providers.PROVIDERS[name](job, inputs)
+        except ImportError as error:
+            print(f"  {name}: skipped, {error}")
+    return entries
+
+
+def race(name: str, job: jobs.Job, provider_names: list[str], rounds: int) -> None:
+    torch.compiler.reset()
+    inputs = jobs.make_inputs(job, torch.device("cuda"))
+    sizes = (*inputs.rows.shape, *(() if inputs.weight is None else inputs.weight.shape[:1]))
+    print(f"\n{name}: {job.title}, {' x '.join(map(str, sizes))}", flush=True)
+    exact = jobs.exact_answer(job, inputs)
+    floor_name, floor_step = jobs.floor(job, inputs)
+
+    steps, details = {floor_name: floor_step}, {floor_name: ""}
+    for entry, forward in _entries(job, inputs, provider_names).items():
+        step = functools.partial(providers.run, forward, job, inputs)
+        try:
+            value_error, gradient_error = jobs.errors(step(), exact)
+            peak = timing.peak_gib(step)
+        except Exception as error:
+            if entry.startswith("loss-head"):
+                raise
+            print(f"  {entry}: failed, {type(error).__name__}: {str(error).partition(chr(10))[0][:80]}")
+            continue
+        steps[entry] = step
+        details[entry] = f"{peak:9.2f}{value_error:10.1e}" + (
+            "" if gradient_error is None else f"{gradient_error:10.2%}"
+        )
+    del exact
+
+    times = timing.median_ms(steps, rounds)
+    print(f"  {'':30}{'ms':>9}{'x floor':>9}{'GiB':>9}{'error':>10}{'gradient':>10}")
+    for entry, time in times.items():
+        print(f"  {entry:30}{time:9.2f}{time / times[floor_name]:9.3f}{details[entry]}", flush=True)
+
+
+def _versions() -> str:
+    found = []
+    for package in ("torch", "triton", "trl", "liger-kernel"):
+        try:
+            found.append(f"{package} {importlib.metadata.version(package)}")
+        except importlib.metadata.PackageNotFoundError:
+            found.append(f"no {package}")
+    return ", ".join(found)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default_providers = [name for name in providers.PROVIDERS if name != "loss-head-torch"]
+    parser.add_argument("--jobs", nargs="+", choices=jobs.JOBS, metavar="JOB", help=f"any of: {', '.join(jobs.JOBS)}")
+    parser.add_argument("--providers", nargs="+", choices=providers.PROVIDERS, default=default_providers)
+    parser.add_argument("--head", type=Path, help="race on a file from examples/quickstart.py --save-head")
+    parser.add_argument("--rounds", type=int, default=5, help="the median is over this many turns (default: 5)")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
+    if arguments.head and not arguments.head.is_file():
+        parser.error(f"--head: there is no file {arguments.head}")
+    if not torch.cuda.is_available():
+        parser.exit(1, "error: the benchmark needs a GPU, and torch finds none\n")
+
+    chosen = {name: jobs.JOBS[name] for name in arguments.jobs or (() if arguments.head else jobs.JOBS)}
+    if arguments.head:
+        chosen["head-logprobs"] = jobs.Job(arguments.head.name, "logprobs", file=arguments.head)
+        chosen["head-ce"] = jobs.Job(arguments.head.name, "cross_entropy", file=arguments.head)
+    print(f"{torch.cuda.get_device_name()}, {_versions()}, bf16")
+    print("error: the worst logprob, or the mean loss; gradient: the worse of dX and dW, in norm")
+    for name, job in chosen.items():
+        race(name, job, arguments.providers, arguments.rounds)
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

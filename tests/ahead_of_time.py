@@ -1,0 +1,116 @@
+"""Compiles the kernels that the public functions would launch, for a GPU that need not be there.
+
+    python tests/ahead_of_time.py sm90
+
+prints a JSON report. It needs a process of its own, since Triton cannot interpret and compile in the same one.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+os.environ.pop("TRITON_INTERPRET", None)
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "torch-ext"))
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import loss_head
+from loss_head import _backend
+from loss_head._triton import projection, tiles
+
+TARGETS = {
+    "sm80": (GPUTarget("cuda", 80, 32), "other"),
+    "sm90": (GPUTarget("cuda", 90, 32), "hopper"),
+    "sm100": (GPUTarget("cuda", 100, 32), "other"),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), "amd"),
+}
+ALL_OUTPUTS = ("entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs")
+
+
+def compile_instead_of_launching(target, family):
+    """Returns the dictionary that collects each distinct kernel."""
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        binary = run(kernel, *args, grid=grid, warmup=True, **options)
+        compiled[binary.hash] = binary
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    triton.JITFunction.run = compile_only
+    tiles.processor = projection.processor = lambda device: tiles.Processor(family, 132)
+    _backend._triton_obstacle = lambda device: None
+    return compiled
+
+
+def linear(function, tokens, dtype, frozen=False, bias=False, transposed=False, entropy=False, **options):
+    weight = torch.zeros(64, 1024, dtype=dtype).T if transposed else torch.zeros(1024, 64, dtype=dtype)
+    hidden, labels = torch.zeros(tokens, 64, dtype=dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.int64)
+    labels[1::3] = -100
+    bias = torch.zeros(1024) if bias else None
+    result = function(hidden, weight.requires_grad_(not frozen), labels, bias=bias, backend="triton", **options)
+    loss = result.loss if function is loss_head.linear_cross_entropy else result.logprobs
+    (loss + result.entropy if entropy else loss).sum().backward()
+
+
+def from_logits(tokens, dtype, vocab=1024, **options):
+    logits = torch.zeros(2, tokens + 1, vocab, dtype=dtype, requires_grad=True)[:, :-1]
+    scores = loss_head.token_logprobs(logits, torch.zeros(2, tokens, dtype=torch.int64), backend="triton", **options)
+    (scores.logprobs + scores.entropy).sum().backward()
+
+
+def common_calls(tokens):
+    linear(loss_head.linear_cross_entropy, tokens, torch.bfloat16, memory_budget=400_000)
+    linear(loss_head.linear_logprobs, tokens, torch.bfloat16, frozen=True, memory_budget=100_000)
+    linear(loss_head.linear_logprobs, tokens, torch.bfloat16, memory_budget=100_000)
+    from_logits(tokens, torch.bfloat16)
+
+
+def demanding_calls():
+    everything = {"outputs": ALL_OUTPUTS, "softcap": 30.0}
+    for dtype in (torch.float16, torch.float32):
+        linear(loss_head.linear_logprobs, 8, dtype, bias=True, entropy=True, **everything)
+    linear(loss_head.linear_logprobs, 8, torch.bfloat16, transposed=True, entropy=True)
+    from_logits(8, torch.float16, vocab=1001, **everything)
+
+
+def describe(binary):
+    report = {"name": binary.name, "shared": binary.metadata.shared}
+    if "cubin" in binary.asm:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(binary.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+            report["registers"], report["spilled"] = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+            if "cp.async.bulk.tensor" in binary.asm["ptx"]:
+                code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+                report["overlaps_mmas"] = "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
+    return report
+
+
+def main(name):
+    compiled = compile_instead_of_launching(*TARGETS[name])
+    for tokens in (8, 500):
+        common_calls(tokens)
+    common = list(compiled)
+    for tokens in (1, 2, 16, 17, *range(100, 141, 5), 192, 256, 257, 1000):
+        common_calls(tokens)
+    recompiled = [binary.name for key, binary in compiled.items() if key not in common]
+    demanding_calls()
+    kernels = [describe(binary) | {"common": key in common} for key, binary in compiled.items()]
+    modules = [module for name, module in sys.modules.items() if name.startswith("loss_head._triton.")]
+    defined = [name for module in modules for name in vars(module) if name.endswith("_kernel")]
+    print(json.dumps({"kernels": kernels, "recompiled": recompiled, "defined": defined}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,82 @@
+"""Dense FP64 references. They share nothing with the package, and autograd makes their gradients."""
+
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+
+
+def _transformed(logits, labels, logit_scale, softcap, temperature, ignore_index, vocab_size):
+    scored = labels != ignore_index
+    z = torch.where(scored[..., None], logits.double()[..., :vocab_size], 0) * logit_scale
+    if softcap is not None:
+        z = softcap * torch.tanh(z / softcap)
+    return z / temperature, torch.where(scored, labels, 0).long(), scored
+
+
+def token_logprobs(
+    logits, labels, *, logit_scale=1.0, softcap=None, temperature=1.0, ignore_index=-100, vocab_size=None, **_
+):
+    z, targets, scored = _transformed(logits, labels, logit_scale, softcap, temperature, ignore_index, vocab_size)
+    log_p = z.log_softmax(-1)
+    scores = {
+        "logprobs": log_p.gather(-1, targets[..., None])[..., 0],
+        "entropy": -(log_p.exp() * torch.where(log_p.isneginf(), 0, log_p)).sum(-1),
+        "logsumexp": z.logsumexp(-1),
+        "mean_logits": z.mean(-1).detach(),
+        "log_sum_sq_probs": (2 * log_p).logsumexp(-1).detach(),
+    }
+    scores = {name: torch.where(scored, score, 0) for name, score in scores.items()}
+    return SimpleNamespace(**scores, is_top1=(z.argmax(-1) == targets) & scored)
+
+
+def _project(hidden, weight, bias, labels, ignore_index=-100, vocab_size=None, **_):
+    hidden = torch.where((labels != ignore_index)[..., None], hidden.double(), 0)
+    logits = hidden @ weight.double()[:vocab_size].T
+    return logits if bias is None else logits + bias.double()[:vocab_size]
+
+
+def linear_logprobs(hidden, weight, labels, *, bias=None, **options):
+    return token_logprobs(_project(hidden, weight, bias, labels, **options), labels, **options)
+
+
+def linear_cross_entropy(
+    hidden,
+    weight,
+    labels,
+    *,
+    bias=None,
+    reduction="mean",
+    num_items_in_batch=None,
+    token_weights=None,
+    label_smoothing=0.0,
+    z_loss=0.0,
+    logit_scale=1.0,
+    softcap=None,
+    temperature=1.0,
+    ignore_index=-100,
+    vocab_size=None,
+    **_,
+):
+    logits = _project(hidden, weight, bias, labels, ignore_index, vocab_size)
+    z, targets, scored = _transformed(logits, labels, logit_scale, softcap, temperature, ignore_index, vocab_size)
+    losses = F.cross_entropy(
+        z.flatten(0, -2) if z.ndim > 1 else z[None],
+        targets.flatten(),
+        reduction="none",
+        label_smoothing=label_smoothing,
+    )
+    losses = losses.view(labels.shape) + z_loss * z.logsumexp(-1).square()
+    losses = torch.where(scored, losses, 0)
+    if token_weights is not None:
+        losses = losses * torch.where(scored, token_weights.double(), 0)
+
+    scores = token_logprobs(z.detach(), labels, ignore_index=ignore_index)
+    metrics = {"nll": -scores.logprobs, "entropy": scores.entropy, "accuracy": scores.is_top1.double()}
+    count = scored.sum()
+    if reduction != "none":
+        metrics = {name: metric.sum() / count.clamp_min(1) for name, metric in metrics.items()}
+        losses = losses.sum()
+    if reduction == "mean":
+        losses = losses / (count.clamp_min(1) if num_items_in_batch is None else num_items_in_batch)
+    return SimpleNamespace(loss=losses, num_tokens=count, **metrics)

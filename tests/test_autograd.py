@@ -1,0 +1,258 @@
+"""The functions as ordinary torch ops."""
+
+import dataclasses
+import itertools
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import loss_head
+from harness import (
+    ALL_OUTPUTS,
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    ONE_CHUNK,
+    ONE_TILE,
+    TWO_BLOCKS,
+    assert_fields,
+    assert_gradients,
+    compare,
+    expect,
+    gradients,
+    head,
+    logits,
+    randn,
+    same_bits,
+    tensor,
+)
+
+LOGPROBS, CE = "linear_logprobs", "linear_cross_entropy"
+INPUTS = ("hidden", "weight", "bias")
+SUBSETS = [subset for size in range(4) for subset in itertools.combinations(INPUTS, size)]
+
+
+@pytest.mark.parametrize("train", SUBSETS, ids="+".join)
+@pytest.mark.parametrize(("name", "size"), [(LOGPROBS, TWO_BLOCKS), (CE, ONE_CHUNK)])
+def test_any_subset_frozen(backend, name, size, train):
+    result, grads = compare(name, head(bias=True, train=train), backend=backend, memory_budget=size)
+    assert set(grads) == set(train)
+    assert (result.loss if name == CE else result.logprobs).requires_grad == bool(train)
+
+
+def test_a_frozen_head_allocates_nothing_of_its_size(backend):
+    inputs = head(tokens=4, width=512, vocab=8192, train=("hidden",))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss_head.linear_cross_entropy(**inputs, backend=backend).loss.backward()
+    sizes = [max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events()]
+    assert 0 < max(size for size, event in zip(sizes, profile.events()) if event.name.startswith("aten::empty")) < 2**22
+
+
+def test_per_token_upstream(backend):
+    _, grads = compare(LOGPROBS, head(tokens=4, bias=True), {"logprobs": tensor([0, 1, -2, 0.5])}, backend=backend)
+    assert not grads["hidden"][0].any()
+
+
+@pytest.mark.parametrize("size", [None, ONE_CHUNK])
+@pytest.mark.parametrize("factor", [2.0, 0.0, -0.25])
+def test_scalar_upstream(backend, size, factor):
+    compare(CE, head(bias=True), {"loss": tensor(factor)}, backend=backend, memory_budget=size)
+
+
+@pytest.mark.parametrize("strides", [(0, 0), (1, 3), (0, 2)], ids=str)
+def test_expanded_and_strided_upstream(backend, strides):
+    values = torch.arange(1.0, 16, device=DEVICE).as_strided((3, 5), strides)
+    compare(CE, head(tokens=(3, 5)), {"loss": values}, backend=backend, reduction="none")
+    compare("token_logprobs", logits((3, 5)), {"logprobs": values, "entropy": values}, backend=backend)
+
+
+@pytest.mark.parametrize("name", ["entropy", "logsumexp"])
+def test_without_the_logprobs(backend, name):
+    compare(LOGPROBS, head(tokens=9), (name,), backend=backend, outputs=(name,))
+    compare("token_logprobs", logits(), (name,), backend=backend, outputs=(name,))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "train", "size", "first", "second"),
+    [
+        (BF16, None, None, "logprobs", "logprobs"),
+        (BF16, None, None, "logprobs", "entropy"),
+        (BF16, None, None, "entropy", "logprobs"),
+        (BF16, None, None, "entropy", "entropy"),
+        (FP16, None, None, "logprobs", "logprobs"),
+        (BF16, None, ONE_TILE, "logprobs", "logprobs"),
+        (BF16, ("hidden",), ONE_TILE, "entropy", "logprobs"),
+        (BF16, None, ONE_CHUNK, "loss", "loss"),
+        (FP32, None, 2 * ONE_CHUNK, "loss", "loss"),
+    ],
+)
+def test_second_backward(backend, dtype, train, size, first, second):
+    name, inputs = CE if first == "loss" else LOGPROBS, head(dtype=dtype, bias=True, train=train)
+    result = getattr(loss_head, name)(**inputs, backend=backend, memory_budget=size)
+    for output in (first, second):
+        upstream = {output: randn(*getattr(result, output).shape)}
+        actual = gradients(result, upstream, inputs, retain_graph=True)
+        assert_gradients(actual, expect(name, inputs, upstream)[1], inputs)
+        for grad in actual.values():
+            grad.fill_(math.nan)
+
+
+@pytest.mark.parametrize("name", [LOGPROBS, CE, "token_logprobs"])
+def test_outputs_edited_in_place(backend, name):
+    inputs = logits((2, 3)) if name == "token_logprobs" else head(tokens=(2, 3))
+    options = {"reduction": "none", "z_loss": 0.1} if name == CE else {"outputs": ALL_OUTPUTS}
+    result = getattr(loss_head, name)(**inputs, backend=backend, **options)
+    upstream = {key: randn(2, 3) for key in (("loss",) if name == CE else ("logprobs", "entropy", "logsumexp"))}
+    for field in dataclasses.fields(result):
+        value = getattr(result, field.name)
+        assert value.requires_grad == (field.name in upstream)
+        value.mul_(2) if value.requires_grad else value.zero_()
+    doubled = {key: 2 * value for key, value in upstream.items()}
+    assert_gradients(gradients(result, upstream, inputs), expect(name, inputs, doubled, **options)[1], inputs)
+
+
+def test_inputs_edited_before_backward_raise(backend):
+    inputs = head(tokens=4)
+    loss = loss_head.linear_cross_entropy(**inputs, backend=backend).loss
+    inputs["weight"].detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "reentrant checkpoint", "offload", "copying hooks"])
+@pytest.mark.parametrize("size", [None, ONE_TILE])
+def test_checkpointing_and_offloading(backend, how, size):
+    inputs = head(ignored=0.1)
+
+    def total(hidden, weight):
+        scores = loss_head.linear_logprobs(hidden, weight, inputs["labels"], backend=backend, memory_budget=size)
+        return (scores.logprobs + scores.entropy).sum()
+
+    operands = inputs["hidden"], inputs["weight"]
+    expected = torch.autograd.grad(total(*operands), operands)
+    if how == "offload":
+        with torch.autograd.graph.save_on_cpu(pin_memory=DEVICE.type == "cuda"):
+            loss = total(*operands)
+    elif how == "copying hooks":
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            loss = total(*operands)
+    else:
+        loss = checkpoint(total, *operands, use_reentrant=how != "checkpoint")
+    loss.backward()
+    assert all(same_bits(operand.grad, grad) for operand, grad in zip(operands, expected))
+
+
+@pytest.mark.parametrize("autocast", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("hidden_dtype", [FP32, BF16], ids=str)
+@pytest.mark.parametrize("bias", [False, True])
+def test_autocast(backend, autocast, hidden_dtype, bias):
+    inputs = head(dtype=FP32, bias=bias)
+    inputs["hidden"] = inputs["hidden"].detach().to(hidden_dtype).requires_grad_()
+    upstream = {"loss": tensor(256.0)}
+    with torch.autocast(DEVICE.type, autocast):
+        result = loss_head.linear_cross_entropy(**inputs, backend=backend)
+        actual = gradients(result, upstream, inputs)
+    rounded = {name: inputs[name].detach().to(autocast).requires_grad_() for name in ("hidden", "weight")}
+    expected, expected_gradients = expect(CE, inputs | rounded, upstream)
+    assert_fields(result, expected, atol=1e-5)
+    assert_gradients(actual, expected_gradients, inputs, error=6e-3)
+
+
+@pytest.mark.parametrize(("hidden_dtype", "weight_dtype"), [(FP32, BF16), (BF16, FP32), (FP16, BF16)], ids=str)
+def test_mixed_dtypes_promote(backend, hidden_dtype, weight_dtype):
+    inputs = head(tokens=20, dtype=FP32)
+    for name, dtype in (("hidden", hidden_dtype), ("weight", weight_dtype)):
+        inputs[name] = inputs[name].detach().to(dtype).requires_grad_()
+    compare(LOGPROBS, inputs, backend=backend, atol=1e-5)
+
+
+@pytest.mark.parametrize("tokens", [0, (2, 0), 5])
+@pytest.mark.parametrize("skip_ignored", [True, False])
+@pytest.mark.parametrize("train", [None, ("hidden",)])
+def test_nothing_to_score(backend, tokens, skip_ignored, train):
+    inputs = head(tokens=tokens, bias=True, ignored=1.0, train=train)
+    for name, options in ((CE, {}), (CE, {"num_items_in_batch": tensor(0)}), (LOGPROBS, {})):
+        result = getattr(loss_head, name)(**inputs, backend=backend, skip_ignored=skip_ignored, **options)
+        assert_fields(result, expect(name, inputs, {})[0], atol=0)
+        output = "loss" if name == CE else "logprobs"
+        grads = gradients(result, {output: torch.ones_like(getattr(result, output))}, inputs)
+        assert all(grad.shape == inputs[key].shape and not grad.any() for key, grad in grads.items())
+    compare("token_logprobs", logits(tokens) | {"labels": inputs["labels"]}, backend=backend)
+
+
+def test_token_weights_can_learn(backend):
+    inputs = head(ignored=0.2) | {"token_weights": torch.rand(150, device=DEVICE).requires_grad_()}
+    for reduction in ("mean", "none"):
+        compare(CE, inputs, backend=backend, reduction=reduction, memory_budget=ONE_CHUNK)
+
+
+def test_inference_mode(backend):
+    inputs = head(tokens=5)
+    with torch.inference_mode():
+        result = loss_head.linear_cross_entropy(**inputs, backend=backend)
+    assert_fields(result, expect(CE, inputs, {})[0])
+
+
+def test_meta_tensors_give_shapes():
+    inputs = {name: value.to("meta") for name, value in head(tokens=(2, 3)).items()}
+    scores = loss_head.linear_logprobs(**inputs)
+    assert torch.autograd.grad(scores.logprobs.sum(), inputs["weight"])[0].shape == (400, 32)
+
+
+def test_results_are_frozen_and_hold_only_what_was_asked(backend):
+    scores = loss_head.token_logprobs(**logits(), outputs=["is_top1"], backend=backend)
+    assert [name for name, value in vars(scores).items() if value is not None] == ["logprobs", "is_top1"]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        scores.entropy = scores.logprobs
+
+
+class OpRecorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace.startswith("_loss_head"):
+            self.calls.append((op, [arg.detach().clone() if torch.is_tensor(arg) else arg for arg in args]))
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("static_shapes", [False, True])
+@pytest.mark.parametrize(
+    ("name", "train", "options"),
+    [
+        (LOGPROBS, None, {"outputs": ALL_OUTPUTS}),
+        (LOGPROBS, ("hidden",), {}),
+        (CE, None, {"memory_budget": ONE_CHUNK, "softcap": 20.0}),
+        (CE, ("bias",), {"reduction": "none"}),
+    ],
+)
+def test_opcheck_linear(backend, name, train, options, static_shapes):
+    torch.use_deterministic_algorithms(True, warn_only=True)  # Fills the unused ends of saved buffers.
+    inputs = head(bias=True, ignored=0.1, train=train)
+    with OpRecorder() as recorder:
+        result = getattr(loss_head, name)(**inputs, backend=backend, **options)
+        (result.loss if name == CE else result.logprobs).sum().backward()
+    (forward, forward_args), (backward, backward_args) = recorder.calls
+    for arg, key in zip(forward_args, INPUTS):
+        arg.requires_grad_(inputs[key].requires_grad)
+    forward_args[[arg.name for arg in forward._schema.arguments].index("static_shapes")] = static_shapes
+    assert set(torch.library.opcheck(forward, forward_args).values()) == {"SUCCESS"}
+    # The schema check would object to the target's entries, which backward writes into its own saved scratch.
+    checks = ("test_faketensor", "test_autograd_registration")
+    assert set(torch.library.opcheck(backward, backward_args, test_utils=checks).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_opcheck_logits(backend, inplace):
+    with OpRecorder() as recorder:
+        scores = loss_head.token_logprobs(**logits((2, 2)), backend=backend, inplace_backward=inplace)
+        scores.logprobs.sum().backward()
+    (forward, forward_args), (backward, backward_args) = recorder.calls
+    forward_args[0].requires_grad_(not inplace)
+    for op, args in ((forward, forward_args), (backward, backward_args)):
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

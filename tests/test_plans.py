@@ -1,0 +1,132 @@
+"""Each plan, forced by a budget: right results, and the number of GEMMs that it promises."""
+
+import math
+
+import pytest
+import torch
+
+import loss_head
+from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, ONE_CHUNK, ONE_TILE, TWO_BLOCKS, budget, compare, head
+from loss_head import _backend, _backward, _forward, _head
+
+DTYPES = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+LOGPROBS, CE = "linear_logprobs", "linear_cross_entropy"
+FROZEN = ("hidden",)
+
+
+@pytest.fixture
+def gemms(backend, monkeypatch):
+    """Counts multiply-adds on their way to the real primitives. Products with one column, for dbias, are left out."""
+    counted = []
+
+    def count(owner, name, work):
+        real = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *args, **kwargs: (counted.append(work(*args)), real(*args, **kwargs))[1]
+        )
+
+    for name in ("score_block", "project_gradient"):
+        count(
+            _backend.choose_backend(backend, DEVICE), name, lambda block, *_: block.hidden.numel() * len(block.weight)
+        )
+    for module in (_forward, _backward, _head):
+        count(module, "matmul", lambda out, a, b: a.numel() * b.shape[1] * (b.shape[1] > 1))
+    return lambda inputs: sum(counted) / (inputs["hidden"].numel() * len(inputs["weight"]))
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("name", "train", "size", "expected"),
+    [
+        pytest.param(LOGPROBS, (), None, 1, id="no gradient"),
+        pytest.param(LOGPROBS, (), ONE_TILE, 1, id="no gradient, in blocks"),
+        pytest.param(LOGPROBS, FROZEN, None, 2, id="frozen"),
+        pytest.param(LOGPROBS, FROZEN, ONE_TILE, 2, id="frozen, in blocks"),
+        pytest.param(CE, FROZEN, ONE_CHUNK, 2, id="frozen mean"),
+        pytest.param(LOGPROBS, None, None, 3, id="kept"),
+        pytest.param(CE, None, None, 3, id="kept mean"),
+        pytest.param(CE, None, ONE_CHUNK, 3, id="token chunks"),
+        pytest.param(LOGPROBS, None, TWO_BLOCKS, 4 - 144 / 400, id="vocabulary blocks"),
+        pytest.param(LOGPROBS, None, ONE_TILE, 4 - 128 * 144 / (150 * 400), id="blocks of both"),
+        pytest.param(CE, None, ONE_TILE, 4 - 128 * 144 / (150 * 400), id="mean, no room for a chunk"),
+    ],
+)
+def test_plan(backend, gemms, dtype, name, train, size, expected):
+    inputs = head(dtype=dtype, bias=True, train=train)
+    options = {"outputs": ALL_OUTPUTS} if name == LOGPROBS else {}
+    compare(name, inputs, backend=backend, memory_budget=budget(size, dtype), **options)
+    assert gemms(inputs) == pytest.approx(expected)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("train", "size", "softcap", "expected"),
+    [
+        pytest.param(None, None, None, 3, id="from E"),
+        pytest.param(None, TWO_BLOCKS, None, 4 - 144 / 400, id="from part of E"),
+        pytest.param(None, None, 5.0, 4, id="E holds the softcap's derivative"),
+        pytest.param(FROZEN, ONE_TILE, None, 4, id="frozen keeps no E"),
+    ],
+)
+def test_entropy_gradient(backend, gemms, dtype, train, size, softcap, expected):
+    inputs = head(dtype=dtype, bias=True, train=train)
+    options = {"memory_budget": budget(size, dtype), "softcap": softcap, "outputs": ("entropy", "logsumexp")}
+    compare(LOGPROBS, inputs, ("logprobs", "entropy", "logsumexp"), backend=backend, **options)
+    assert gemms(inputs) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("train", "size", "softcap", "expected"),
+    [(None, None, None, 3), (None, ONE_CHUNK, None, 3), (FROZEN, ONE_CHUNK, None, 2), (None, ONE_CHUNK, 5.0, 4)],
+)
+def test_label_smoothing(backend, gemms, train, size, softcap, expected):
+    inputs = head(bias=True, train=train)
+    compare(CE, inputs, backend=backend, memory_budget=size, softcap=softcap, label_smoothing=0.4, z_loss=0.01)
+    assert gemms(inputs) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("train", [None, FROZEN])
+def test_entropy_that_is_only_logged_costs_nothing(backend, gemms, monkeypatch, train):
+    monkeypatch.delattr(_backend.choose_backend(backend, DEVICE), "exps_to_gradient")
+    inputs = head(train=train)
+    compare(LOGPROBS, inputs, ("logprobs",), backend=backend, softcap=5.0)
+    assert gemms(inputs) == (2 if train else 3)
+
+
+@pytest.mark.parametrize("skip_ignored", [True, False])
+def test_ignored_rows_cost_no_gemm(backend, gemms, skip_ignored):
+    inputs = head()
+    inputs["labels"][::2] = -100
+    compare(CE, inputs, backend=backend, skip_ignored=skip_ignored)
+    assert gemms(inputs) == (1.5 if skip_ignored else 3)
+
+
+def test_no_grad_mode_is_one_gemm(backend, gemms):
+    inputs = head()
+    with torch.no_grad():
+        assert not loss_head.linear_cross_entropy(**inputs, backend=backend, memory_budget=ONE_CHUNK).loss.requires_grad
+    assert gemms(inputs) == 1
+
+
+@pytest.mark.parametrize("size", [None, math.inf, TWO_BLOCKS, ONE_CHUNK])
+@pytest.mark.parametrize("name", [LOGPROBS, CE])
+def test_every_option_at_once(backend, name, size):
+    inputs = head(tokens=(2, 100), vocab=450, bias=True, ignored=0.2)
+    inputs["labels"].clamp_(max=402)
+    with torch.no_grad():
+        inputs["weight"][403:] = inputs["bias"][403:] = math.nan
+    options = {"logit_scale": 1.7, "softcap": 8.0, "temperature": 0.6, "vocab_size": 403, "memory_budget": size}
+    if name == CE:
+        options |= {"z_loss": 0.02, "token_weights": torch.rand(2, 100, device=DEVICE), "num_items_in_batch": 77}
+    _, grads = compare(name, inputs, backend=backend, **options)
+    assert not grads["weight"][403:].any()
+    assert not grads["bias"][403:].any()
+
+
+@pytest.mark.parametrize("family", ["other", "amd"])
+@pytest.mark.parametrize(("train", "size"), [(None, None), (None, ONE_TILE), (FROZEN, ONE_TILE)])
+def test_portable_tiles(triton_tiles, monkeypatch, family, train, size):
+    monkeypatch.setattr(triton_tiles, "processor", lambda device: triton_tiles.Processor(family, 1))
+    inputs = head(width=72, vocab=401, bias=True, train=train, spread=15.0)
+    assert not triton_tiles.choose_tile(inputs["weight"]).descriptors
+    compare(LOGPROBS, inputs, backend="triton", memory_budget=size, outputs=ALL_OUTPUTS)

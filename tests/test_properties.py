@@ -1,0 +1,100 @@
+"""Seeded draws over shapes, strides and options."""
+
+import random
+
+import pytest
+import torch
+
+from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, ONE_CHUNK, ONE_TILE, TWO_BLOCKS, compare, head, logits
+
+# A few small rows do not average their roundings, and a gradient can be a difference of larger terms.
+ERROR = {BF16: 2e-2, FP16: 2e-2, FP32: 2e-4}
+
+
+def restride(value, draw):
+    """The same values in another layout."""
+    kind, plain = draw.choice(["contiguous", "contiguous", "reversed", "padded", "offset", "stepped"]), value.detach()
+    if plain.ndim == 0 or kind == "contiguous":
+        return value
+    if kind == "reversed":
+        order = list(reversed(range(plain.ndim)))
+        result = plain.permute(order).contiguous().permute(order)
+    else:
+        last = plain.shape[-1]
+        window = {"padded": slice(0, last), "offset": slice(1, last + 1), "stepped": slice(0, 2 * last, 2)}[kind]
+        result = plain.new_zeros(*plain.shape[:-1], 2 * last + 8)[..., window].copy_(plain)
+    return result.requires_grad_(value.requires_grad)
+
+
+def draw_options(draw, inputs, columns):
+    vocab = draw.choice([columns, columns, draw.randint(max(columns // 2, 2), columns)])
+    ignore_index = draw.choice([-100, -100, -1, 0])
+    labels = inputs["labels"] % vocab
+    labels = labels.masked_fill(torch.rand(labels.shape).to(DEVICE) < draw.choice([0, 0.3]), ignore_index)
+    inputs["labels"] = labels.to(draw.choice([torch.int64, torch.int32]))
+    inputs.update({name: restride(value, draw) for name, value in inputs.items()})
+    return {
+        "vocab_size": vocab,
+        "ignore_index": ignore_index,
+        "logit_scale": draw.choice([1.0, 0.25, 2]),
+        "softcap": draw.choice([None, None, 10.0]),
+        "temperature": draw.choice([1.0, 0.6, 1.5]),
+    }
+
+
+def draw_outputs(draw):
+    outputs = draw.sample(ALL_OUTPUTS, draw.randint(0, 5))
+    return outputs, [
+        "logprobs",
+        *(name for name in ("entropy", "logsumexp") if name in outputs and draw.random() < 0.6),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_linear(backend, seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    tokens = draw.choice([(), 1, 7, (2, 9), 129, (3, 2, 25), 260])
+    vocab, width = draw.choice([2, 31, 256, 257, 401, 600]), draw.choice([3, 8, 33, 64, 72])
+    dtype, bias = draw.choice([BF16, BF16, FP16, FP32]), draw.random() < 0.5
+    train = draw.choice([None, None, None, ("hidden",), ("weight",), ("hidden", "bias"), ()])
+    inputs = head(tokens, width, vocab, dtype, draw.choice([1.0, 4.0]), bias, train=train)
+    options = draw_options(draw, inputs, vocab) | {
+        "memory_budget": draw.choice([None, ONE_TILE, TWO_BLOCKS, ONE_CHUNK, 2 * ONE_CHUNK]),
+        "skip_ignored": draw.random() < 0.7,
+    }
+    if draw.random() < 0.5:
+        name = "linear_logprobs"
+        options["outputs"], differentiate = draw_outputs(draw)
+    else:
+        name, differentiate = "linear_cross_entropy", ["loss"]
+        options |= {
+            "reduction": draw.choice(["mean", "sum", "none"]),
+            "label_smoothing": draw.choice([0.0, 0.0, 0.1, 1.0]),
+            "z_loss": draw.choice([0.0, 0.01]),
+            "token_weights": draw.choice([None, restride(torch.rand(inputs["labels"].shape).to(DEVICE), draw)]),
+        }
+        if options["reduction"] == "mean":
+            options["num_items_in_batch"] = draw.choice([None, 7, 0.5, torch.tensor(11)])
+    compare(name, inputs, differentiate, backend=backend, error=ERROR[dtype], **options)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_from_logits(backend, seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    vocab, dtype = draw.choice([2, 33, 1024, 4100, 8200]), draw.choice([BF16, FP16, FP32])
+    inputs = logits(draw.choice([(), 1, 4, (2, 3), (2, 1, 2)]), vocab, dtype, draw.choice([1.0, 4.0]))
+    options = draw_options(draw, inputs, vocab)
+    outputs, differentiate = draw_outputs(draw)
+    compare("token_logprobs", inputs, differentiate, backend=backend, outputs=outputs, error=ERROR[dtype], **options)
+
+
+def test_shifted_views(backend):
+    inputs = head(tokens=(3, 6))
+    inputs |= {"hidden": inputs["hidden"][:, :-1], "labels": inputs["labels"][:, 1:]}
+    compare("linear_cross_entropy", inputs, backend=backend)
+
+
+def test_a_vocabulary_of_one(backend):
+    result, grads = compare("linear_cross_entropy", head(tokens=5, vocab=1), backend=backend)
+    assert result.loss == 0
+    assert not grads["weight"].any()

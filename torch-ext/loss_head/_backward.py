@@ -1,0 +1,82 @@
+"""The backward loop of each plan."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._head import HeadGradients, Head, columns_of
+from ._matmul import matmul
+from ._plan import Strategy
+from ._primitives import TargetRows, Terms
+from ._table import Row
+from ._terms import Upstream, row_scale_terms
+
+
+def scale_formed(head: Head, grad_sum: Tensor, out: HeadGradients) -> Tensor | None:
+    """Finishes the gradients that forward formed, leaving those as they are for a second backward.
+
+    Like `run_backward`, this writes dW and dbias to `out` and returns dX.
+    """
+    formed_hidden, formed = head.formed_gradients()
+    if formed.weight is not None and out.weight is not None:
+        head.backend.scale_rows(formed.weight, grad_sum.repeat(head.job.vocab), out.weight)
+    if formed.bias is not None and out.bias is not None:
+        torch.mul(formed.bias, grad_sum, out=out.bias)
+    return _hidden_gradient(head, formed_hidden, head.table[Row.FORMED_SCALE] * grad_sum)
+
+
+def run_backward(head: Head, upstream: Upstream, out: HeadGradients, spent: Tensor) -> Tensor | None:
+    """`spent` is a flag on the host, set once the stash no longer holds the E that forward kept."""
+    if head.plan.strategy is Strategy.FROZEN and upstream.is_row_scale:
+        terms, scale = row_scale_terms(head.table, upstream, head.job.vocab, head.transform)
+        assert terms.target is not None
+        plus = TargetRows(terms.target, head.weight, head.tokens.targets)
+        return _hidden_gradient(head, head.summed_rows(), scale, plus)
+
+    terms, scale = head.terms(head.table, upstream)
+    # Under a softcap E is no plain exponential, so its logarithm does not give the entropy's gradient.
+    use_kept = (
+        head.plan.strategy is Strategy.KEEP and not spent and not (head.job.softcapped and terms.slope is not None)
+    )
+    if not use_kept or terms.linear is not None or len(head.row_spans) * len(head.col_spans) > 1:
+        spent.fill_(1)
+    return _hidden_gradient(head, _multiply_blocks(head, terms, scale, out, use_kept), scale)
+
+
+def _multiply_blocks(head: Head, terms: Terms, scale: Tensor, out: HeadGradients, use_kept: bool) -> Tensor | None:
+    """Runs dX and dW over the blocks, the kept one first: its memory then serves the others. Returns unscaled dX."""
+    scratch = head.stash if head.plan.strategy is Strategy.KEEP else head.new_scratch()
+    summed = head.table.new_empty(head.tokens.active, head.job.width) if head.job.hidden_grad else None
+    for cols in reversed(head.col_spans):
+        weight_out = weight_sum = None if out.weight is None else out.weight[cols]
+        if weight_out is not None and weight_out.dtype != torch.float32 and len(head.row_spans) > 1:
+            weight_sum = torch.empty_like(weight_out, dtype=torch.float32)
+        sums = HeadGradients(weight_sum, None if out.bias is None else out.bias[cols])
+        for rows in head.row_spans:
+            gradient = _block_gradient(head, scratch, rows, cols, terms.of(rows), use_kept)
+            use_kept = False
+            if summed is not None:
+                matmul(summed[rows], gradient, head.weight[cols], add=cols.stop < head.job.vocab)
+            head.add_head_gradients(sums, gradient, scale[rows], rows)
+        if weight_out is not None and weight_sum is not None and weight_sum is not weight_out:
+            weight_out.copy_(weight_sum)
+    return summed
+
+
+def _block_gradient(head: Head, scratch: Tensor, rows: slice, cols: slice, terms: Terms, kept: bool) -> Tensor:
+    exps = head.exps_in(scratch, rows, cols)
+    if kept:
+        return head.gradient_from_exps(exps, rows, cols, terms)
+    gradient = exps.view(head.hidden.dtype)
+    head.backend.project_gradient(columns_of(head.strip(rows), cols), terms, gradient)
+    return gradient
+
+
+def _hidden_gradient(head: Head, summed: Tensor | None, scale: Tensor, plus: TargetRows | None = None) -> Tensor | None:
+    if summed is None:
+        return None
+    all_listed = head.tokens.active == head.tokens.total
+    out = torch.empty_like(head.hidden) if all_listed else torch.zeros_like(head.hidden)
+    head.backend.scale_rows(summed, scale, out, scatter=head.tokens.positions, plus=plus)
+    return out

@@ -1,0 +1,130 @@
+"""Argument checks. Each error names the argument, what it was and what is expected."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._backend import BACKENDS
+from ._schema import OUTPUTS
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_INTEGERS = (torch.int32, torch.int64)
+_NO_CAP = 2**60
+
+
+def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
+    if value.is_complex() or (dtypes is not None and value.dtype not in dtypes):
+        expected = "a real dtype" if dtypes is None else " or ".join(str(dtype) for dtype in dtypes)
+        raise TypeError(f"{name} must have {expected} as its dtype, got {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device} with the other inputs, got {value.device}")
+
+
+def shape(name: str, value: Tensor, expected: Sequence[int], reason: str) -> None:
+    if tuple(value.shape) != tuple(expected):
+        raise ValueError(f"{name} must have shape {list(expected)}, {reason}, got {list(value.shape)}")
+
+
+def rows_with_labels(name: str, value: Any, last: str, labels: Any) -> None:
+    """`value` is `[..., last]` and `labels` is `[...]`."""
+    tensor(name, value, FLOATS)
+    if value.ndim == 0 or value.shape[-1] == 0:
+        raise ValueError(f"{name} must have shape [..., {last}] with {last} at least 1, got {list(value.shape)}")
+    tensor("labels", labels, _INTEGERS, value.device)
+    shape("labels", labels, value.shape[:-1], f"that of {name} without its last dimension")
+
+
+def head(hidden: Tensor, weight: Any, bias: Any) -> None:
+    tensor("weight", weight, FLOATS, hidden.device)
+    if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
+        raise ValueError(
+            f"weight must have shape [V, {hidden.shape[-1]}] with V at least 1, to match the last dimension of hidden, "
+            f"got {list(weight.shape)}"
+        )
+    if bias is not None:
+        tensor("bias", bias, FLOATS, hidden.device)
+        shape("bias", bias, weight.shape[:1], "one entry for each row of weight")
+
+
+def _real(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+
+
+def positive(name: str, value: Any) -> float:
+    _real(name, value)
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return float(value)
+
+
+def not_negative(name: str, value: Any, at_most: float = math.inf) -> float:
+    _real(name, value)
+    if not (0 <= value <= at_most and value < math.inf):
+        expected = "finite and not negative" if at_most == math.inf else f"between 0 and {at_most:g}"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+    return float(value)
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit in int64, got {value}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}")
+    return value
+
+
+def backend(value: Any) -> str:
+    return choice("backend", value, BACKENDS)
+
+
+def transform(logit_scale: Any, softcap: Any, temperature: Any) -> tuple[float, float | None, float]:
+    cap = None if softcap is None else positive("softcap", softcap)
+    return positive("logit_scale", logit_scale), cap, positive("temperature", temperature)
+
+
+def vocab_size(value: Any, columns: int) -> int:
+    if value is None:
+        return columns
+    if not 1 <= integer("vocab_size", value) <= columns:
+        raise ValueError(f"vocab_size must be between 1 and the head's {columns} columns, got {value}")
+    return int(value)
+
+
+def memory_budget(value: Any) -> int | None:
+    if value is None:
+        return None
+    _real("memory_budget", value)
+    if not value >= 0:
+        raise ValueError(f"memory_budget must be a number of bytes that is not negative, math.inf or None, got {value}")
+    return _NO_CAP if value > _NO_CAP else int(value)
+
+
+def outputs(value: Any) -> str:
+    """The names asked for, comma-separated."""
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(f"outputs must be a collection of names, such as ('entropy',), got {value!r}")
+    names = [choice("each name in outputs", name, ("logprobs", *OUTPUTS)) for name in value]
+    return ",".join(name for name in OUTPUTS if name in names)

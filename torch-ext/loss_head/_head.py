@@ -1,0 +1,120 @@
+"""One call's operands, and the steps on a block of them that forward and backward share."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._matmul import matmul
+from ._plan import Job, Plan, col_pitch, formed_sizes
+from ._primitives import Backend, Block, Terms, Transform, exponentials_dtype
+from ._table import Wanted
+from ._terms import Upstream, fp16_unit, lift_to_top, normalised_terms, row_scale_terms
+from ._tokens import Tokens
+
+
+class HeadGradients(NamedTuple):
+    """None where a gradient is not wanted."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    hidden: Tensor  # [all tokens, H], contiguous
+    weight: Tensor  # [V, H], without padding
+    bias: Tensor | None  # [V], FP32
+    transform: Transform
+    wanted: Wanted
+    tokens: Tokens
+    table: Tensor  # one column for each listed token
+    stash: Tensor  # bytes that forward leaves for backward
+    job: Job
+    plan: Plan
+    backend: Backend
+
+    @property
+    def row_spans(self) -> list[slice]:
+        return self.plan.row_spans(self.tokens.active)
+
+    @property
+    def col_spans(self) -> list[slice]:
+        return self.plan.col_spans(self.job.vocab)
+
+    def strip(self, rows: slice) -> Block:
+        """The block of these tokens and all columns."""
+        hidden, targets = self.tokens.take(self.hidden, rows), self.tokens.targets[rows]
+        return Block(hidden, self.weight, self.bias, targets, 0, self.job.vocab, self.transform, self.plan.workspace)
+
+    def new_scratch(self) -> Tensor:
+        size = self.plan.rows * col_pitch(self.plan.cols) * self.job.itemsize
+        return torch.empty(size, dtype=torch.uint8, device=self.hidden.device)
+
+    def exps_in(self, scratch: Tensor, rows: slice, cols: slice) -> Tensor:
+        """The start of `scratch`, viewed as a block of exponentials."""
+        height, width = rows.stop - rows.start, cols.stop - cols.start
+        flat = scratch[: height * col_pitch(width) * self.job.itemsize]
+        return flat.view(exponentials_dtype(self.hidden.dtype)).view(height, -1)[:, :width]
+
+    def summed_rows(self) -> Tensor:
+        """The stash as the frozen plan's E @ W."""
+        return self.stash.view(torch.float32).view(-1, self.job.width)[: self.tokens.active]
+
+    def formed_gradients(self) -> tuple[Tensor | None, HeadGradients]:
+        """The stash as FP32 gradients: dX before its row scale, and the head's."""
+        job, sizes = self.job, formed_sizes(self.job, self.tokens.active)
+        weight, bias, hidden = self.stash.view(torch.float32)[: sum(sizes)].split(sizes)
+        return hidden.view(-1, job.width) if job.hidden_grad else None, HeadGradients(
+            weight[: job.vocab * job.width].view(job.vocab, job.width) if job.weight_grad else None,
+            bias[: job.vocab] if job.bias_grad else None,
+        )
+
+    def terms(self, table: Tensor, upstream: Upstream) -> tuple[Terms, Tensor]:
+        """Coefficients and row scales of dZ. Where `linear` is None, dZ is E but for the targets' entries."""
+        plain = upstream.is_row_scale and self.hidden.dtype != torch.float16
+        return (row_scale_terms if plain else normalised_terms)(table, upstream, self.job.vocab, self.transform)
+
+    def gradient_from_exps(self, exps: Tensor, rows: slice, cols: slice, terms: Terms) -> Tensor:
+        """Turns a block of E into dZ, up to its row scale, in place."""
+        targets = self.tokens.targets[rows] - cols.start
+        if terms.linear is not None:
+            gradient, lift = exps.view(self.hidden.dtype), lift_to_top(self.table[:, rows], self.transform)
+            self.backend.exps_to_gradient(exps, targets, lift, terms, gradient, self.plan.workspace)
+            return gradient
+        assert terms.target is not None
+        local = targets.long()[:, None]
+        inside = local.clamp(0, exps.shape[1] - 1)
+        entries = torch.where(inside == local, terms.target[:, None].to(exps.dtype), exps.gather(1, inside))
+        return exps.scatter_(1, inside, entries)
+
+    def add_head_gradients(self, sums: HeadGradients, gradient: Tensor, scale: Tensor, rows: slice) -> None:
+        """dW = dZᵀ @ (scale * X) for one block; dbias is the same with X = 1. The first row span overwrites."""
+        if sums.bias is not None:
+            factor = self._fp16_factor(scale, None)
+            column = (scale if factor is None else scale / factor).to(gradient.dtype)
+            matmul(sums.bias[:, None], gradient.T, column[:, None], add=rows.start > 0, factor=factor)
+        if sums.weight is not None:
+            factor = self._fp16_factor(scale, rows)
+            scaled = self.hidden.new_empty(len(scale), self.job.width)
+            scale = scale if factor is None else scale / factor
+            self.backend.scale_rows(self.hidden, scale, scaled, gather=self.tokens.positions[rows])
+            matmul(sums.weight, gradient.T, scaled, add=rows.start > 0, factor=factor)
+
+    def _fp16_factor(self, scale: Tensor, rows: slice | None) -> Tensor | None:
+        """A power of two that brings `scale * hidden[rows]`, or `scale` alone, into fp16's range."""
+        if self.hidden.dtype != torch.float16:
+            return None
+        sizes = scale.abs()
+        if rows is not None:
+            sizes = sizes * self.tokens.take(torch.linalg.vector_norm(self.hidden, torch.inf, dim=1), rows)
+        return fp16_unit(sizes.max())
+
+
+def columns_of(strip: Block, cols: slice) -> Block:
+    return strip._replace(
+        weight=strip.weight[cols], bias=None if strip.bias is None else strip.bias[cols], first=cols.start
+    )

@@ -1,0 +1,113 @@
+"""Cross entropy and its metrics from hidden states, without logits."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from . import _checks as check
+from ._linear_call import gemm_operands, linear_settings
+from ._linear_op import linear_forward
+from ._results import CrossEntropy
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    reduction: str = "mean",
+    num_items_in_batch: float | Tensor | None = None,
+    token_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    vocab_size: int | None = None,
+    memory_budget: float | None = None,
+    skip_ignored: bool = True,
+    backend: str = "auto",
+) -> CrossEntropy:
+    """The cross entropy of `hidden @ weight.T + bias`, with its negative log-likelihood, entropy and accuracy.
+
+    With no scored token the loss is 0, where `torch.nn.functional.cross_entropy` gives NaN.
+
+    Args:
+        reduction: "mean", "sum" or "none".
+        num_items_in_batch: What a mean divides by instead of this call's scored tokens: a number or a tensor of one.
+        token_weights: `[...]`. They multiply the per-token losses and leave the divisor alone.
+        label_smoothing: As in `torch.nn.functional.cross_entropy`.
+        z_loss: Adds `z_loss * logsumexp²` to each token's loss.
+
+    The other arguments are those of `linear_logprobs`.
+    """
+    settings = linear_settings(
+        hidden,
+        weight,
+        labels,
+        bias,
+        (logit_scale, softcap, temperature),
+        outputs=("entropy", "is_top1"),
+        ignore_index=ignore_index,
+        vocab_size=vocab_size,
+        memory_budget=memory_budget,
+        skip_ignored=skip_ignored,
+        backend=backend,
+    )
+    check.choice("reduction", reduction, ("mean", "sum", "none"))
+    divisor = _given_divisor(num_items_in_batch, reduction, hidden.device)
+    weights = _flat_weights(token_weights, labels)
+    # The op takes weights as constants. Weights that learn are applied to its per-token losses instead.
+    weights_learn = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+    settings = settings._replace(
+        loss="per_token" if reduction == "none" or weights_learn else "sum",
+        label_smoothing=check.not_negative("label_smoothing", label_smoothing, at_most=1.0),
+        z_loss=check.not_negative("z_loss", z_loss),
+    )
+
+    flat_labels = labels.reshape(-1)
+    loss, logprobs, entropy, _, is_top1, *_ = linear_forward(
+        *gemm_operands(hidden, weight), bias, None if weights_learn else weights, flat_labels, *settings
+    )
+    scored = flat_labels.long() != settings.ignore_index
+    num_tokens = scored.sum()
+    if weights is not None and weights_learn:
+        loss = loss * torch.where(scored, weights, 0)
+    metrics = (0.0 - logprobs, entropy, is_top1.float())
+    if reduction == "none":
+        nll, entropy, accuracy = (metric.view(labels.shape) for metric in metrics)
+        return CrossEntropy(loss.view(labels.shape), nll, entropy, accuracy, num_tokens)
+
+    count = num_tokens.clamp_min(1)
+    nll, entropy, accuracy = (metric.sum() / count for metric in metrics)
+    loss = loss.sum() if weights_learn else loss
+    if reduction == "mean":
+        loss = loss / (count if divisor is None else divisor)
+    return CrossEntropy(loss, nll, entropy, accuracy, num_tokens)
+
+
+def _flat_weights(token_weights: Tensor | None, labels: Tensor) -> Tensor | None:
+    if token_weights is None:
+        return None
+    check.tensor("token_weights", token_weights, None, labels.device)
+    check.shape("token_weights", token_weights, labels.shape, "that of labels")
+    return token_weights.float().reshape(-1)
+
+
+def _given_divisor(count: float | Tensor | None, reduction: str, device: torch.device) -> float | Tensor | None:
+    """A count of 0 means that the whole batch is ignored, and divides by 1."""
+    if count is None:
+        return None
+    if reduction != "mean":
+        raise ValueError(f"num_items_in_batch needs reduction='mean', got reduction={reduction!r}")
+    if not isinstance(count, Tensor):
+        check.not_negative("num_items_in_batch", count)
+        return 1 if count == 0 else count
+    check.tensor("num_items_in_batch", count, None, None if count.is_cpu else device)
+    if count.numel() != 1:
+        raise ValueError(f"num_items_in_batch must hold one number, got shape {list(count.shape)}")
+    count = count.float().reshape(())
+    return torch.where(count == 0, 1, count)

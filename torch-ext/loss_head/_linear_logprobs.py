@@ -1,0 +1,61 @@
+"""Scores from hidden states, without logits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from ._linear_call import gemm_operands, linear_settings
+from ._linear_op import linear_forward
+from ._results import TokenScores, token_scores
+
+
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    outputs: Iterable[str] = ("entropy",),
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    vocab_size: int | None = None,
+    memory_budget: float | None = None,
+    skip_ignored: bool = True,
+    backend: str = "auto",
+) -> TokenScores:
+    """Each label's log-probability under `hidden @ weight.T + bias`, and the other scores named in `outputs`.
+
+    Args:
+        hidden: `[..., H]` in bf16, fp16 or fp32.
+        weight: `[V, H]`.
+        labels: `[...]` in int32 or int64. They are not shifted.
+        bias: `[V]`. It may hold -inf.
+        outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
+        logit_scale: Multiplies the logits, after the bias.
+        softcap: Then `softcap * tanh(z / softcap)`.
+        temperature: Divides them last.
+        ignore_index: Rows with this label score 0 and add to no gradient, whatever they hold.
+        vocab_size: The true vocabulary of a padded head. Later rows leave the softmax and get zero gradient.
+        memory_budget: Bytes of token-by-vocabulary scratch that the call may hold; `math.inf` for no cap.
+        skip_ignored: Ignored rows cost no GEMM time, for one host sync. False makes none.
+        backend: "triton", "torch", or "auto" for Triton wherever the device has it.
+    """
+    settings = linear_settings(
+        hidden,
+        weight,
+        labels,
+        bias,
+        (logit_scale, softcap, temperature),
+        outputs=outputs,
+        ignore_index=ignore_index,
+        vocab_size=vocab_size,
+        memory_budget=memory_budget,
+        skip_ignored=skip_ignored,
+        backend=backend,
+    )
+    results = linear_forward(*gemm_operands(hidden, weight), bias, None, labels.reshape(-1), *settings)
+    return token_scores(results[1:], settings.outputs, labels.shape)

@@ -1,0 +1,246 @@
+"""The custom ops behind the functions that take hidden states. Everything that depends on data happens inside them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._backend import choose_backend, running_on
+from ._backward import run_backward, scale_formed
+from ._forward import run_forward
+from ._head import Head, HeadGradients
+from ._objective import Objective
+from ._ops import add_op_namespace_prefix
+from ._plan import Job, Strategy, choose_plan, stash_bytes
+from ._primitives import Transform
+from ._schema import collect_scores, schema, wanted_for, without_gradient
+from ._table import Row, Wanted, new_table, token_pitch
+from ._terms import Upstream
+from ._tokens import Tokens, select_tokens
+
+
+class LinearSettings(NamedTuple):
+    logit_scale: float
+    softcap: float | None
+    temperature: float
+    ignore_index: int
+    vocab: int
+    outputs: str
+    backend: str
+    skip_ignored: bool
+    budget: int | None
+    fp32_head: bool
+    # Grad mode is off inside an op, so it has to be told.
+    hidden_grad: bool
+    weight_grad: bool
+    bias_grad: bool
+    # Size the stash for all rows rather than the scored ones, as a traced graph must.
+    static_shapes: bool
+    loss: str = ""  # "sum", "per_token", or "" for scores alone
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+
+    @property
+    def wanted(self) -> Wanted:
+        return wanted_for(self.outputs) | (Wanted.MEAN if self.label_smoothing else Wanted.NONE)
+
+    @property
+    def gradients(self) -> tuple[bool, bool, bool]:
+        return self.hidden_grad, self.weight_grad, self.bias_grad
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.label_smoothing, self.z_loss)
+
+    def job(self, hidden: Tensor) -> Job:
+        return Job(
+            width=int(hidden.shape[1]),
+            vocab=self.vocab,
+            itemsize=hidden.element_size(),
+            totals=self.wanted.totals,
+            hidden_grad=self.hidden_grad,
+            weight_grad=self.weight_grad,
+            bias_grad=self.bias_grad,
+            summed=self.loss == "sum",
+            smoothed=self.label_smoothing > 0,
+            softcapped=self.softcap is not None,
+            fp32_head=self.fp32_head,
+            budget=self.budget,
+        )
+
+
+class _Saved(NamedTuple):
+    """What forward returns for backward."""
+
+    table: Tensor
+    listing: Tensor
+    stash: Tensor
+    # On the host, so that backward reads it without a sync: Tokens.active, Tokens.holds_ignored, and "stash spent".
+    ledger: Tensor
+
+
+def _new_head(
+    operands: tuple[Tensor, Tensor, Tensor | None],
+    settings: LinearSettings,
+    tokens: Tokens,
+    table: Tensor,
+    stash: Tensor | None = None,
+) -> Head:
+    hidden, weight, bias = operands
+    backend, job = choose_backend(settings.backend, hidden.device), settings.job(hidden)
+    capacity = tokens.total if settings.static_shapes else tokens.active
+    if stash is None:
+        stash = torch.empty(stash_bytes(job, capacity), dtype=torch.uint8, device=hidden.device)
+    return Head(
+        hidden=hidden.contiguous(),
+        weight=weight[: job.vocab],
+        bias=None if bias is None else bias[: job.vocab].float().contiguous(),
+        transform=Transform(settings.logit_scale, settings.softcap, settings.temperature),
+        wanted=settings.wanted,
+        tokens=tokens,
+        table=table[:, : tokens.active],
+        stash=stash,
+        job=job,
+        plan=choose_plan(job, tokens.active, capacity, backend.parallel_tiles(weight)),
+        backend=backend,
+    )
+
+
+# The ledger is a host tensor, which the compiler's own CUDA graphs cannot hold. torch.cuda.graph is not affected.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? token_weights"
+
+
+@torch.library.custom_op(
+    add_op_namespace_prefix("linear_forward"),
+    mutates_args=(),
+    schema=schema(f"{_OPERANDS}, Tensor labels", LinearSettings, results=11),
+    tags=_TAGS,
+)
+def linear_forward(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *fields: Any
+) -> tuple[Tensor, ...]:
+    """Returns the loss, the six scores and what is saved."""
+    settings = LinearSettings(*fields)
+    with running_on(hidden.device):
+        table = new_table(len(hidden), hidden.device)
+        tokens = select_tokens(labels, settings.vocab, settings.ignore_index, settings.skip_ignored)
+        head = _new_head((hidden, weight, bias), settings, tokens, table)
+        weights = None if token_weights is None else tokens.take(token_weights)
+        run_forward(head, settings.objective, weights)
+
+        loss = table.new_empty(0)
+        if settings.loss:
+            losses = settings.objective.losses(head.table)
+            losses = losses if weights is None else losses * weights
+            loss = losses.sum() if settings.loss == "sum" else tokens.spread(losses)
+        scores = collect_scores(settings.outputs, table, lambda row: tokens.spread(head.table[row]))
+    ledger = torch.tensor([tokens.active, tokens.holds_ignored, False], dtype=torch.int64, device="cpu")
+    return loss, *scores, *_Saved(table, tokens.listing, head.stash, ledger)
+
+
+@torch.library.register_fake(add_op_namespace_prefix("linear_forward"))
+def _linear_forward_fake(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *fields: Any
+) -> tuple[Tensor, ...]:
+    settings, total = LinearSettings(*fields), hidden.shape[0]
+    table = hidden.new_empty(len(Row), token_pitch(total), dtype=torch.float32)
+    loss = table.new_empty({"sum": (), "per_token": (total,), "": (0,)}[settings.loss])
+    scores = collect_scores(settings.outputs, table, lambda _: table.new_empty(total))
+    if settings.static_shapes:
+        size = stash_bytes(settings.job(hidden), total)
+    else:
+        size = torch.library.get_ctx().new_dynamic_size()
+    saved = _Saved(
+        table=table,
+        listing=hidden.new_empty(2, token_pitch(total), dtype=torch.int32),
+        stash=hidden.new_empty(size, dtype=torch.uint8),
+        ledger=torch.empty(3, dtype=torch.int64, device="cpu"),
+    )
+    return loss, *scores, *saved
+
+
+def _upstream(head: Head, settings: LinearSettings, token_weights: Tensor | None, grads: Any) -> Upstream:
+    def listed(grad: Tensor | None) -> Tensor | None:
+        return None if grad is None else head.tokens.take(grad.expand(head.tokens.total))
+
+    loss, logprobs, entropy, logsumexp = map(listed, grads)
+    if loss is not None:
+        weights = listed(token_weights)
+        return settings.objective.upstream(head.table, loss if weights is None else loss * weights)
+    return Upstream(head.table.new_zeros(head.tokens.active) if logprobs is None else logprobs, entropy, logsumexp)
+
+
+def _empty_gradients(operands: Any, settings: LinearSettings) -> list[Tensor]:
+    pairs = zip(operands, settings.gradients)
+    return [like.new_empty(like.shape) if wanted else operands[0].new_empty(0) for like, wanted in pairs]
+
+
+@torch.library.custom_op(
+    add_op_namespace_prefix("linear_backward"),
+    # The stash and the ledger do change, but together: every call gives the gradients of the same forward.
+    mutates_args=(),
+    schema=schema(
+        f"{_OPERANDS}, Tensor table, Tensor listing, Tensor stash, Tensor ledger, "
+        "Tensor? grad_loss, Tensor? grad_logprobs, Tensor? grad_entropy, Tensor? grad_logsumexp",
+        LinearSettings,
+        results=3,
+    ),
+    tags=_TAGS,
+)
+def linear_backward(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, *rest: Any
+) -> tuple[Tensor, ...]:
+    """Returns dX, dW and dbias."""
+    saved, grads, settings = _Saved(*rest[:4]), rest[4:8], LinearSettings(*rest[8:])
+    active, holds_ignored, _ = saved.ledger.tolist()
+    if active == 0:
+        return tuple(grad.zero_() for grad in _empty_gradients((hidden, weight, bias), settings))
+
+    with running_on(hidden.device):
+        tokens = Tokens(saved.listing, len(hidden), active, bool(holds_ignored))
+        # Writes through `.data` leave the version counters alone, so autograd allows a second backward.
+        head = _new_head((hidden, weight, bias), settings, tokens, saved.table, saved.stash.data)
+        grad_weight = weight.new_empty(weight.shape if settings.weight_grad else 0)
+        grad_bias = saved.table.new_zeros(len(weight) if settings.bias_grad else 0)
+        grad_weight[settings.vocab :] = 0
+        out = HeadGradients(
+            grad_weight[: settings.vocab] if settings.weight_grad else None,
+            grad_bias[: settings.vocab] if settings.bias_grad else None,
+        )
+        if head.plan.strategy is Strategy.CHUNKS:
+            grad_hidden = scale_formed(head, grads[0], out)
+        else:
+            upstream = _upstream(head, settings, token_weights, grads)
+            grad_hidden = run_backward(head, upstream, out, spent=saved.ledger.data[2])
+        grad_bias = grad_bias.to(bias.dtype if bias is not None and settings.bias_grad else hidden.dtype)
+    return hidden.new_empty(0) if grad_hidden is None else grad_hidden, grad_weight, grad_bias
+
+
+@torch.library.register_fake(add_op_namespace_prefix("linear_backward"))
+def _linear_backward_fake(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(_empty_gradients((hidden, weight, bias), LinearSettings(*rest[9:])))
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.settings = LinearSettings(*inputs[5:])
+    loss, scores, saved = output[0], output[1:7], output[7:]
+    # A score that nobody differentiates must arrive as None, not as zeros: that is what makes logged entropy free.
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(
+        *saved, *(scores if ctx.settings.loss else (loss, *without_gradient(ctx.settings.outputs, scores)))
+    )
+    ctx.save_for_backward(*inputs[:4], *saved)
+
+
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    results: list[Tensor | None] = [None] * (5 + len(ctx.settings))
+    if any(grad is not None for grad in grads[:4]):
+        computed = linear_backward(*ctx.saved_tensors, *grads[:4], *ctx.settings)
+        results[:3] = [grad if wanted else None for grad, wanted in zip(computed, ctx.settings.gradients)]
+    return tuple(results)
+
+
+linear_forward.register_autograd(_backward, setup_context=_setup_context)

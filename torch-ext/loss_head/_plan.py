@@ -1,0 +1,182 @@
+"""Chooses how a head is cut into blocks and what forward leaves for backward: pure functions of sizes and flags."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from ._table import round_up, spans
+
+MIB = 2**20
+
+# Blocks start at multiples of these, which every backend's tiles divide.
+TILE_ROWS = 128
+TILE_COLS = 256
+# A backend keeps one set of totals for at least this many columns.
+NARROWEST_TILE = 128
+
+# Bounds the copy of a block's hidden states that dropping ignored rows makes, where nothing asks for taller blocks.
+_MAX_ROWS = 16384
+
+
+class Strategy(enum.Enum):
+    STATISTICS = "no gradient: statistics only"
+    FROZEN = "sum E @ W in forward, scale its rows in backward"
+    KEEP = "keep one block of E, which may be all of it; project the other blocks again"
+    CHUNKS = "form the gradients in forward, a chunk of tokens at a time"
+    RECOMPUTE = "keep nothing; project every block again"
+
+
+class Job(NamedTuple):
+    """Everything about a call that its plan depends on, but the token count."""
+
+    width: int
+    vocab: int
+    itemsize: int  # of the GEMM operands
+    totals: int  # FP32 statistics per token and tile
+    hidden_grad: bool
+    weight_grad: bool
+    bias_grad: bool
+    summed: bool  # the result is one weighted sum, so the upstream gradient is known up to a scalar
+    smoothed: bool
+    softcapped: bool
+    fp32_head: bool  # the caller's weight is FP32, whatever autocast made of it
+    budget: int | None
+
+
+class Plan(NamedTuple):
+    strategy: Strategy
+    rows: int  # of the largest block
+    cols: int
+    workspace: int  # the bytes of the budget that E leaves to the backend
+
+    def row_spans(self, tokens: int) -> list[slice]:
+        return spans(tokens, self.rows)
+
+    def col_spans(self, vocab: int) -> list[slice]:
+        """The narrow block comes first. The last one is kept, because only its guard has seen the whole row."""
+        if self.cols >= vocab:
+            return [slice(0, vocab)]
+        stops = range(round_up(vocab, TILE_COLS), 0, -self.cols)
+        return [slice(max(stop - self.cols, 0), min(stop, vocab)) for stop in reversed(stops)]
+
+
+def col_pitch(cols: int) -> int:
+    """Rows of E are aligned for the copy engine and for cuBLAS, whatever the vocabulary."""
+    return round_up(cols, 64)
+
+
+def budget_for(job: Job, strategy: Strategy) -> int:
+    """The defaults keep the peak within 0.5 GiB of a head that sums dW in FP32 and then casts it."""
+    if job.budget is not None:
+        return job.budget
+    if strategy is Strategy.STATISTICS:
+        return 128 * MIB
+    if not job.weight_grad:
+        return 256 * MIB
+    # Such a head holds 6 bytes per weight; we hold 2 beside kept scratch and 4 beside chunks. An FP32 head has no cast.
+    spare_bytes = 0 if job.fp32_head else 2 if strategy is Strategy.CHUNKS else 4
+    return spare_bytes * job.vocab * job.width + 512 * MIB
+
+
+def _entries(job: Job, strategy: Strategy) -> int:
+    """How many logits a block may cover. An eighth of the budget is the backend's workspace."""
+    budget = budget_for(job, strategy)
+    if strategy is Strategy.STATISTICS:
+        entries = budget * NARROWEST_TILE // (4 * job.totals)
+    else:
+        entries = (budget - budget // 8) // job.itemsize
+    return max(entries, TILE_ROWS * TILE_COLS)
+
+
+def _base_strategy(job: Job) -> Strategy:
+    """The strategy while the token count is no obstacle."""
+    head_grad = job.weight_grad or job.bias_grad
+    if not (job.hidden_grad or head_grad):
+        return Strategy.STATISTICS
+    if job.smoothed and job.softcapped:
+        # Smoothing needs the softcap's derivative on its own, and E holds only its product with the exponential.
+        return Strategy.RECOMPUTE
+    return Strategy.KEEP if head_grad or job.smoothed else Strategy.FROZEN
+
+
+def _may_chunk(job: Job) -> bool:
+    # Backward scales the formed dW into a second tensor. For an FP32 head that doubles it, which a default must afford.
+    too_costly = job.budget is None and job.fp32_head and job.weight_grad and 4 * job.vocab * job.width > 768 * MIB
+    fits = TILE_ROWS * col_pitch(job.vocab) <= _entries(job, Strategy.CHUNKS)
+    return job.summed and fits and not too_costly and _base_strategy(job) is Strategy.KEEP
+
+
+def _tokens_kept_whole(job: Job) -> int:
+    return _entries(job, Strategy.KEEP) // col_pitch(job.vocab)
+
+
+def _even_rows(tokens: int, limit: int) -> int:
+    """The height of the fewest, most equal spans of at most `limit` tokens."""
+    if tokens <= max(limit, TILE_ROWS):
+        return tokens
+    spans = math.ceil(tokens / max(limit // TILE_ROWS * TILE_ROWS, TILE_ROWS))
+    return round_up(math.ceil(tokens / spans), TILE_ROWS)
+
+
+def _block_cols(rows: int, vocab: int, entries: int, parallel_tiles: int) -> int:
+    """Of the few widest blocks that fit, the one whose launches leave the fewest processors idle."""
+    if rows * col_pitch(vocab) <= entries:
+        return vocab
+    row_tiles, col_tiles = math.ceil(rows / TILE_ROWS), math.ceil(vocab / TILE_COLS)
+
+    def waves(width: int) -> int:
+        full, rest = divmod(col_tiles, width)
+        return full * math.ceil(row_tiles * width / parallel_tiles) + math.ceil(row_tiles * rest / parallel_tiles)
+
+    widest = entries // rows // TILE_COLS
+    return min(range(widest, max(widest - 4, widest * 7 // 8, 1) - 1, -1), key=waves) * TILE_COLS
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_plan(job: Job, tokens: int, capacity: int, parallel_tiles: int) -> Plan:
+    """The plan for `tokens` scored tokens, where the stash was sized for `capacity >= tokens`."""
+    strategy = _base_strategy(job)
+    if _may_chunk(job) and capacity > _tokens_kept_whole(job):
+        strategy = Strategy.CHUNKS
+    entries, budget = _entries(job, strategy), budget_for(job, strategy)
+
+    limit = entries // col_pitch(job.vocab)
+    if strategy is not Strategy.CHUNKS:
+        # Every column block revisits dX and every row span dW, so blocks are near square, a little taller than wide.
+        limit = max(limit, min(2 * math.isqrt(entries), entries // TILE_COLS))
+    if strategy in (Strategy.STATISTICS, Strategy.FROZEN):
+        limit = min(limit, _MAX_ROWS)
+    rows = _even_rows(max(tokens, 1), limit)
+    workspace = budget if strategy is Strategy.STATISTICS else budget // 8
+    return Plan(strategy, rows, _block_cols(rows, job.vocab, entries, parallel_tiles), workspace)
+
+
+def formed_sizes(job: Job, tokens: int) -> tuple[int, int, int]:
+    """The FP32 elements of dW, dbias and dX when they are formed in forward, each padded to align the next."""
+    return (
+        round_up(job.vocab * job.width, 64) * job.weight_grad,
+        round_up(job.vocab, 64) * job.bias_grad,
+        tokens * job.width * job.hidden_grad,
+    )
+
+
+def stash_bytes(job: Job, capacity: int) -> int:
+    """The size of the buffer that forward leaves for backward.
+
+    `capacity` may be symbolic. Nothing branches on it, so a new token count needs no new graph.
+    """
+    strategy = _base_strategy(job)
+    if strategy is Strategy.FROZEN:
+        return 4 * capacity * job.width
+    if strategy is not Strategy.KEEP:
+        return 0
+    kept = torch.sym_min(capacity * col_pitch(job.vocab), _entries(job, strategy)) * job.itemsize
+    if not _may_chunk(job):
+        return kept
+    chunked = torch.sym_min(capacity // (_tokens_kept_whole(job) + 1), 1)
+    return (1 - chunked) * kept + chunked * 4 * sum(formed_sizes(job, capacity))

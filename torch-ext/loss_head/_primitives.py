@@ -1,0 +1,147 @@
+"""What the engine asks of a backend, and the values that pass between them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ._table import Wanted
+
+
+class Transform(NamedTuple):
+    """The way from a projection plus bias to a logit: `softcap * tanh(logit_scale * raw / softcap) / temperature`."""
+
+    logit_scale: float
+    softcap: float | None
+    temperature: float
+
+    @property
+    def squash(self) -> float | None:
+        """`level = tanh(squash * raw)`; None where `level = raw`."""
+        return None if self.softcap is None else self.logit_scale / self.softcap
+
+    @property
+    def gain(self) -> float:
+        """`logit = gain * level`."""
+        return (self.logit_scale if self.softcap is None else self.softcap) / self.temperature
+
+    @property
+    def chain(self) -> float:
+        """d logit / d raw, apart from the softcap's 1 - level²."""
+        return self.logit_scale / self.temperature
+
+
+class Block(NamedTuple):
+    """Some tokens and some consecutive columns of a head."""
+
+    hidden: Tensor  # [rows, H], contiguous
+    weight: Tensor  # [cols, H], any strides
+    bias: Tensor | None  # [cols], FP32
+    targets: Tensor  # [rows], int32 columns of the whole head
+    first: int  # the column of weight[0]
+    vocab: int
+    transform: Transform
+    workspace: int  # bytes of token-by-vocabulary temporaries that a primitive may hold
+
+
+class Logits(NamedTuple):
+    """Logits that the caller has made."""
+
+    values: Tensor  # [..., columns], any strides
+    targets: Tensor  # [tokens], int32
+    vocab: int  # columns from here on are padding
+    transform: Transform
+
+
+class Terms(NamedTuple):
+    """Per-token coefficients of the gradient with respect to the raw logits.
+
+    With `d = gain * (level - ref)`, a column's entry is `(e^d * (linear + slope * d) + constant) * (1 - level²)`,
+    the last factor only under a softcap. The target's entry is `target`. A missing `linear` is 1; the rest are 0.
+    """
+
+    ref: Tensor
+    linear: Tensor | None = None
+    slope: Tensor | None = None
+    constant: Tensor | None = None
+    target: Tensor | None = None
+
+    def of(self, rows: slice) -> Terms:
+        return Terms(self.ref[rows], *(None if term is None else term[rows] for term in self[1:]))
+
+
+class TargetRows(NamedTuple):
+    """`entries[i] * weight[targets[i]]`: what the targets' columns add to dX."""
+
+    entries: Tensor
+    weight: Tensor
+    targets: Tensor
+
+
+def exponentials_dtype(operands: torch.dtype) -> torch.dtype:
+    """fp16 lacks the range for an exponential."""
+    return torch.float32 if operands == torch.float32 else torch.bfloat16
+
+
+def top_tolerance(dtype: torch.dtype) -> float:
+    """A stored exponential whose d is this close to 0 is taken to be TOP's, and gets d = 0 exactly.
+
+    Where one of the others has nearly all the mass, its logprob plus the entropy is smaller than E's rounding.
+    """
+    return max(torch.finfo(dtype).eps * 0.51, 2.0**-18)
+
+
+class Backend(Protocol):
+    """`table` is always the columns of the per-token table that belong to the tokens at hand."""
+
+    def parallel_tiles(self, weight: Tensor) -> int:
+        """How many tiles of the projection run at a time."""
+
+    def choose_ref(self, block: Block, table: Tensor) -> None:
+        """Sets REF just under the target's level, or above every level for a token without a target.
+
+        `block` has all the columns.
+        """
+
+    def score_block(
+        self, block: Block, table: Tensor, wanted: Wanted, exps: Tensor | None = None, summed: Tensor | None = None
+    ) -> None:
+        """Projects `block` and merges it into the totals. A token's blocks must come in column order.
+
+        `exps` receives the exponentials about REF times the softcap's derivative, and 0 at the target. Where a level
+        seen so far is over SAFE_NATS above REF, REF is first raised, and that row of `summed` rescaled to match.
+        """
+
+    def score_logits(self, logits: Logits, table: Tensor, wanted: Wanted) -> None:
+        """Fills in the totals of whole rows."""
+
+    def finish(self, table: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:
+        """Turns complete totals into scores, 0 for ignored tokens. A REF not yet chosen becomes the highest level."""
+
+    def project_gradient(self, block: Block, terms: Terms, out: Tensor) -> None:
+        """Projects `block` again, to the same bits, and writes its gradient."""
+
+    def exps_to_gradient(
+        self, exps: Tensor, targets: Tensor, lift: Tensor, terms: Terms, out: Tensor, workspace: int
+    ) -> None:
+        """Writes the gradient from `e^d = exps * lift`, where `terms.ref` is TOP, over `exps`' memory.
+
+        `targets` count from the first column of `exps`.
+        """
+
+    def logits_gradient(self, logits: Logits, terms: Terms, out: Tensor) -> None:
+        """Writes the gradient, 0 in padding and ignored rows. `out` is contiguous or is `logits.values`."""
+
+    def scale_rows(
+        self,
+        source: Tensor,
+        scale: Tensor,
+        out: Tensor,
+        *,
+        gather: Tensor | None = None,
+        scatter: Tensor | None = None,
+        plus: TargetRows | None = None,
+    ) -> None:
+        """`out[scatter[i]] = scale[i] * (source[gather[i]] + plus[i])`, in FP32; a scale of 0 gives 0, also of NaN."""

@@ -1,0 +1,56 @@
+"""What the public functions return. Read the fields by name: more may be added."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ._schema import OUTPUTS
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TokenScores:
+    """Per-token scores, shaped like the labels and 0 where those are ignored. None unless named in `outputs`.
+
+    Attributes:
+        logprobs: The label's log-probability. Differentiable.
+        entropy: The distribution's entropy, in nats. Differentiable.
+        logsumexp: The logarithm of the softmax's normaliser. Differentiable.
+        is_top1: Boolean: whether the label is the argmax. Ties go to the first index.
+        mean_logits: The mean logit, after scale, softcap and temperature.
+        log_sum_sq_probs: The logarithm of the sum of squared probabilities.
+    """
+
+    logprobs: Tensor
+    entropy: Tensor | None = None
+    logsumexp: Tensor | None = None
+    is_top1: Tensor | None = None
+    mean_logits: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CrossEntropy:
+    """A loss, and metrics without gradient: means over the scored tokens, or per token under `reduction="none"`.
+
+    Attributes:
+        loss: The loss, with smoothing, z-loss and token weights.
+        nll: The negative log-likelihood, without them.
+        entropy: The distribution's entropy, in nats.
+        accuracy: How often the label is the argmax.
+        num_tokens: The number of scored tokens: an int64 scalar under every reduction.
+    """
+
+    loss: Tensor
+    nll: Tensor
+    entropy: Tensor
+    accuracy: Tensor
+    num_tokens: Tensor
+
+
+def token_scores(scores: Sequence[Tensor], outputs: str, shape: Sequence[int]) -> TokenScores:
+    """From the flat scores that an op returns."""
+    asked = {name: score.view(shape) for name, score in zip(OUTPUTS, scores[1:]) if name in outputs.split(",")}
+    return TokenScores(logprobs=scores[0].view(shape), **asked)

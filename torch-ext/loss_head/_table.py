@@ -1,0 +1,99 @@
+"""The per-token table: one FP32 row for each quantity, one column for each token.
+
+Quantities are measured in *levels*: `logit = gain * level`, where the level is the raw projection plus bias, or its
+tanh under a softcap. Differences are taken between levels, before the gain, so a common offset costs no precision.
+"Others" are all of a token's columns but its target's.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+
+import torch
+
+# Stands in for a maximum of -inf, so that `level - maximum` is -inf rather than NaN.
+LOWEST = torch.finfo(torch.float32).min
+
+# e^-UNDERFLOW is 0 in FP32, and so is 2^-UNDERFLOW. Clamping an exponent d there keeps d * e^d from being NaN.
+UNDERFLOW = 200.0
+
+# Targets that name no column.
+IGNORED = -1
+INVALID = -2
+
+# Stored exponentials stay below e^40: V of them sum far inside FP32, and a row scale of e^-40 leaves room in bf16.
+SAFE_NATS = 40.0
+
+# A projection differs from another summation of its products by less than this share of their absolute sum (TF32).
+DOT_SLACK = 2.0**-9
+
+
+class Row(enum.IntEnum):
+    # Totals over the others. Those of two sets of columns merge into those of their union.
+    TOP = 0  # highest level
+    MASS = 1  # sum of e^d, with d = gain * (level - TOP)
+    MOMENT = 2  # sum of -d e^d
+    SQUARES = 3  # sum of e^2d
+    DEPTH = 4  # sum of (level - TOP) / V
+    SHARE = 5  # their count / V
+
+    EARLIER = 6  # highest level left of the target
+    TARGET = 7  # the target's level; -inf until its column has been seen
+    REF = 8  # stored exponentials are e^(gain * (level - REF)); -inf until it is chosen
+
+    # Scores.
+    LOGPROBS = 9
+    ENTROPY = 10
+    LOGSUMEXP = 11
+    IS_TOP1 = 12
+    MEAN_LOGITS = 13
+    LOG_SUM_SQ_PROBS = 14
+    MEAN_LOGPROB = 15  # what label smoothing scores
+
+    # What the gradient needs.
+    TARGET_PROB = 16
+    OTHERS_PROB = 17  # 1 - TARGET_PROB, without the subtraction
+    TOP_PROB = 18  # the probability of a column at TOP
+    REF_PROB = 19  # the probability of a column at REF
+    TARGET_EXCESS = 20  # logprob + entropy, at the target
+    TOP_EXCESS = 21  # logprob + entropy, at TOP
+    TARGET_SLOPE = 22  # the softcap's derivative at the target
+    FORMED_SCALE = 23  # the row scale of a dX that was formed in forward
+
+
+class Wanted(enum.IntFlag):
+    """The statistics that cost work per logit."""
+
+    NONE = 0
+    ENTROPY = 1
+    SQUARES = 2
+    MEAN = 4
+    TOP1 = 8
+
+    @property
+    def totals(self) -> int:
+        """How many leading rows of the table hold these statistics' totals."""
+        needs = ((Wanted.MEAN, Row.SHARE), (Wanted.SQUARES, Row.SQUARES), (Wanted.ENTROPY, Row.MOMENT))
+        return 1 + next((row for flag, row in needs if self & flag), Row.MASS)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
+def spans(count: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def token_pitch(tokens: int) -> int:
+    """Triton specialises on alignment; a padded pitch keeps that the same for every token count."""
+    return round_up(tokens, 16)
+
+
+def new_table(tokens: int, device: torch.device) -> torch.Tensor:
+    """A table that has seen no column."""
+    table = torch.zeros(len(Row), token_pitch(tokens), dtype=torch.float32, device=device)
+    table[Row.TOP].fill_(-math.inf)
+    table[Row.EARLIER : Row.REF + 1].fill_(-math.inf)
+    return table

@@ -1,0 +1,69 @@
+"""Scores from logits that already exist."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from . import _checks as check
+from ._logits_op import LogitsSettings, logits_forward
+from ._results import TokenScores, token_scores
+
+
+def token_logprobs(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    outputs: Iterable[str] = ("entropy",),
+    inplace_backward: bool = False,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    vocab_size: int | None = None,
+    backend: str = "auto",
+) -> TokenScores:
+    """Each label's log-probability, and the other scores named in `outputs`, in one pass over the logits.
+
+    Args:
+        logits: `[..., V]` in bf16, fp16 or fp32, with any strides.
+        labels: `[...]` in int32 or int64. They are not shifted.
+        outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
+        inplace_backward: Backward writes the gradient over `logits`, and can then run only once.
+        logit_scale: Multiplies the logits first.
+        softcap: Then `softcap * tanh(z / softcap)`.
+        temperature: Divides them last.
+        ignore_index: Rows with this label score 0 and get no gradient, whatever they hold.
+        vocab_size: The true vocabulary of padded logits. Later columns leave the softmax and get zero gradient.
+        backend: "triton", "torch", or "auto" for Triton wherever the device has it.
+    """
+    check.rows_with_labels("logits", logits, "V", labels)
+    inplace = check.flag("inplace_backward", inplace_backward) and logits.requires_grad and torch.is_grad_enabled()
+    # A compiled graph decides for itself which buffers to reuse, and its backward may not write its inputs.
+    inplace = inplace and not torch.compiler.is_compiling()
+    if inplace and _may_overlap(logits):
+        raise ValueError(
+            "inplace_backward=True needs logits whose elements do not share memory, "
+            f"got shape {list(logits.shape)} with strides {list(logits.stride())}"
+        )
+    settings = LogitsSettings(
+        *check.transform(logit_scale, softcap, temperature),
+        ignore_index=check.integer("ignore_index", ignore_index),
+        vocab=check.vocab_size(vocab_size, logits.shape[-1]),
+        outputs=check.outputs(outputs),
+        backend=check.backend(backend),
+        inplace_backward=inplace,
+    )
+    return token_scores(logits_forward(logits, labels.reshape(-1), *settings), settings.outputs, labels.shape)
+
+
+def _may_overlap(values: Tensor) -> bool:
+    """False if each dimension steps over all that the finer ones reach, as in any slice or permutation."""
+    reach = 0
+    for stride, size in sorted(zip(values.stride(), values.shape)):
+        if size > 1 and stride <= reach:
+            return values.numel() > 0
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,17 @@
+"""The primitives in plain torch, for any device. `_primitives.Backend` says what each does."""
+
+from .gradients import exps_to_gradient, logits_gradient, project_gradient, scale_rows
+from .scores import finish
+from .statistics import choose_ref, parallel_tiles, score_block, score_logits
+
+__all__ = [
+    "choose_ref",
+    "exps_to_gradient",
+    "finish",
+    "logits_gradient",
+    "parallel_tiles",
+    "project_gradient",
+    "scale_rows",
+    "score_block",
+    "score_logits",
+]

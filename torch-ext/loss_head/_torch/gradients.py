@@ -1,0 +1,72 @@
+"""Backward: blocks of dZ, and the row scales around the GEMMs."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from .._primitives import Block, Logits, TargetRows, Terms, Transform, top_tolerance
+from .._table import IGNORED, UNDERFLOW
+from .slabs import column_numbers, logits_slabs, projected_levels, row_spans, slab_spans, times_slope
+
+
+def _combine(exps: Tensor, exponents: Tensor, terms: Terms) -> Tensor:
+    """`e^d * (linear + slope * d) + constant`, over both arguments."""
+    if terms.linear is not None and terms.slope is not None:
+        exps.mul_(exponents.clamp_min_(-UNDERFLOW).mul_(terms.slope[:, None]).add_(terms.linear[:, None]))
+    elif terms.linear is not None:
+        exps.mul_(terms.linear[:, None])
+    return exps if terms.constant is None else exps.add_(terms.constant[:, None])
+
+
+def _with_target(values: Tensor, columns: Tensor, targets: Tensor, terms: Terms) -> Tensor:
+    return torch.where(columns == targets[:, None], 0.0 if terms.target is None else terms.target[:, None], values)
+
+
+def _from_levels(levels: Tensor, columns: Tensor, targets: Tensor, terms: Terms, transform: Transform) -> Tensor:
+    exponents = (levels - terms.ref[:, None]).mul_(transform.gain)
+    values = times_slope(_combine(exponents.exp(), exponents, terms), levels, transform)
+    return _with_target(values, columns, targets, terms)
+
+
+def project_gradient(block: Block, terms: Terms, out: Tensor) -> None:
+    for rows, cols in itertools.product(*slab_spans(len(block.hidden), len(block.weight), block.workspace)):
+        levels, columns = projected_levels(block, rows, cols), column_numbers(cols, out.device, block.first)
+        out[rows, cols] = _from_levels(levels, columns, block.targets[rows], terms.of(rows), block.transform)
+
+
+def exps_to_gradient(exps: Tensor, targets: Tensor, lift: Tensor, terms: Terms, out: Tensor, workspace: int) -> None:
+    for rows, cols in itertools.product(*slab_spans(exps.shape[0], exps.shape[1], workspace)):
+        lifted = exps[rows, cols] * lift[rows, None]
+        exponents = lifted.log()
+        exponents.masked_fill_(exponents > -top_tolerance(exps.dtype), 0)
+        values = _combine(lifted, exponents, terms.of(rows))
+        out[rows, cols] = _with_target(values, column_numbers(cols, out.device), targets[rows], terms.of(rows))
+
+
+def logits_gradient(logits: Logits, terms: Terms, out: Tensor) -> None:
+    for rows, cols, index, levels in logits_slabs(logits):
+        targets = logits.targets[rows]
+        values = _from_levels(levels, column_numbers(cols, out.device), targets, terms.of(rows), logits.transform)
+        values = values.masked_fill_(targets[:, None] == IGNORED, 0).to(out.dtype)
+        out[index] = values if out.ndim > 1 else values[0]
+    out[..., logits.vocab :] = 0
+
+
+def scale_rows(
+    source: Tensor,
+    scale: Tensor,
+    out: Tensor,
+    *,
+    gather: Tensor | None = None,
+    scatter: Tensor | None = None,
+    plus: TargetRows | None = None,
+) -> None:
+    for rows in row_spans(len(scale), source.shape[1]):
+        values = source[rows if gather is None else gather[rows]].float()
+        if plus is not None:
+            values = values + plus.entries[rows, None] * plus.weight[plus.targets[rows].clamp_min(0)]
+        values = torch.where(scale[rows, None] == 0, 0, values * scale[rows, None])
+        out[rows if scatter is None else scatter[rows]] = values.to(out.dtype)

@@ -1,0 +1,48 @@
+"""Complete totals into scores."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._primitives import Transform
+from .._table import IGNORED, INVALID, LOWEST, UNDERFLOW, Row, Wanted
+
+
+def finish(table: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:
+    gain, mass = transform.gain, table[Row.MASS]
+    level = table[Row.TARGET].masked_fill(targets == INVALID, torch.nan)
+    base = table[Row.TOP].clamp_min(LOWEST)
+    peak = torch.fmax(base, level)
+    own_gap, top_gap = (level - peak) * gain, (base - peak) * gain
+    own, lead = own_gap.exp(), top_gap.exp()
+    # The normaliser is 1 + rest: the peak's own term is left out, so that a tiny rest keeps its digits.
+    rest = torch.where(own_gap == 0, mass * lead, (mass - 1) + own)
+    norm, log_norm = 1 + rest, rest.log1p()
+
+    ref = torch.where(table[Row.REF].isneginf(), peak, table[Row.REF])
+    table[Row.REF] = ref
+    table[Row.LOGPROBS] = own_gap - log_norm
+    table[Row.LOGSUMEXP] = peak * gain + log_norm
+    table[Row.TARGET_PROB] = own / norm
+    table[Row.OTHERS_PROB] = mass * lead / norm
+    table[Row.TOP_PROB] = lead / norm
+    table[Row.REF_PROB] = ((ref - peak) * gain).exp() / norm
+    if transform.softcap is not None:
+        table[Row.TARGET_SLOPE] = (1 - level) * (1 + level)
+    if wanted & Wanted.ENTROPY:
+        own_gap, top_gap = own_gap.clamp_min(-UNDERFLOW), top_gap.clamp_min(-UNDERFLOW)
+        deficit = (lead * (table[Row.MOMENT] - mass * top_gap) - own * own_gap) / norm
+        table[Row.ENTROPY] = log_norm + deficit
+        table[Row.TARGET_EXCESS] = own_gap + deficit
+        table[Row.TOP_EXCESS] = top_gap + deficit
+    if wanted & Wanted.TOP1:
+        table[Row.IS_TOP1] = (level >= table[Row.TOP]) & (level > table[Row.EARLIER])
+    if wanted & Wanted.SQUARES:
+        table[Row.LOG_SUM_SQ_PROBS] = (own.square() + lead.square() * table[Row.SQUARES]).log() - 2 * log_norm
+    if wanted & Wanted.MEAN:
+        drop = torch.where(table[Row.SHARE] > 0, table[Row.SHARE] * (base - peak), 0)
+        mean_gap = table[Row.DEPTH] + drop + (level - peak) / vocab
+        table[Row.MEAN_LOGITS] = (peak + mean_gap) * gain
+        table[Row.MEAN_LOGPROB] = mean_gap * gain - log_norm
+    table[Row.LOGPROBS :].masked_fill_(targets == IGNORED, 0)

@@ -1,0 +1,24 @@
+"""The primitives in Triton. `_primitives.Backend` says what each does."""
+
+from . import numerics
+from .gradients import exps_to_gradient, project_gradient
+from .logits import logits_gradient, score_logits
+from .rows import choose_ref, scale_rows
+from .scores import finish
+from .statistics import score_block
+from .tiles import parallel_tiles
+
+INTERPRETED: bool = numerics.INTERPRETED.value
+
+__all__ = [
+    "INTERPRETED",
+    "choose_ref",
+    "exps_to_gradient",
+    "finish",
+    "logits_gradient",
+    "parallel_tiles",
+    "project_gradient",
+    "scale_rows",
+    "score_block",
+    "score_logits",
+]

@@ -1,0 +1,93 @@
+"""Backward: blocks of dZ, from a second projection or from stored exponentials. `Terms` gives the formula."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._primitives import Block, Terms, top_tolerance
+from .numerics import LN2, LOG2E, UNDERFLOW, narrow, split_columns, times_slope
+from .projection import project
+from .tiles import launch, rows_per_program
+
+_PASS_ROWS, _PASS_COLS = rows_per_program(4), 1024
+
+
+@triton.jit
+def _column(term: tl.tensor, rows: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return tl.load(term + rows, exists, 0.0)[:, None]
+
+
+@triton.jit
+def _combine(exps: tl.tensor, bits: tl.tensor, terms: tl.tuple, rows: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """`e^d * (linear + slope * d) + constant`, where `bits` is d in base 2."""
+    if terms.slope is not None:
+        slope = _column(terms.slope, rows, exists) * LN2
+        exps *= tl.fma(tl.maximum(bits, -UNDERFLOW), slope, _column(terms.linear, rows, exists))
+    elif terms.linear is not None:
+        exps *= _column(terms.linear, rows, exists)
+    if terms.constant is not None:
+        exps += _column(terms.constant, rows, exists)
+    return exps
+
+
+@triton.jit
+def _with_target(
+    values: tl.tensor, targets: tl.tensor, terms: tl.tuple, rows: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
+    coarse, fine = split_columns(values.shape[1])
+    entries = 0.0 if terms.target is None else _column(terms.target, rows, exists)
+    return tl.where(coarse == targets[:, None] - fine, entries, values)
+
+
+@triton.jit
+def gradient_epilogue(
+    levels: tl.tensor, place: tl.tuple, gain: tl.tensor, squash: tl.tensor, terms: tl.tuple
+) -> tl.tensor:
+    bits = (levels - _column(terms.ref, place.rows, place.in_block)) * gain
+    values = times_slope(_combine(tl.exp2(bits), bits, terms, place.rows, place.in_block), levels, squash)
+    return _with_target(values, place.targets, terms, place.rows, place.in_block)
+
+
+def project_gradient(block: Block, terms: Terms, out: Tensor) -> None:
+    project(block, gradient_epilogue, terms, out)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def exps_to_gradient_kernel(
+    exps: tl.tensor,
+    out: tl.tensor,
+    targets: tl.tensor,
+    lift: tl.tensor,
+    terms: tl.tuple,
+    rows: tl.int32,
+    pitch: tl.int32,
+    tolerance: tl.float32,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    col_tiles = tl.cdiv(pitch, COLS)
+    numbers = tl.program_id(0) // col_tiles * ROWS + tl.arange(0, ROWS)
+    col = tl.program_id(0) % col_tiles * COLS
+    exists, columns = numbers < rows, col + tl.arange(0, COLS)[None, :]
+    offsets, mask = numbers.to(tl.int64)[:, None] * pitch + columns, exists[:, None] & (columns < pitch)
+
+    lifted = tl.load(exps + offsets, mask, 0.0).to(tl.float32) * _column(lift, numbers, exists)
+    bits = tl.log2(lifted)
+    values = _combine(lifted, tl.where(bits > tolerance * -LOG2E, 0.0, bits), terms, numbers, exists)
+    values = _with_target(values, tl.load(targets + numbers, exists, -1) - col, terms, numbers, exists)
+    tl.store(out + offsets, narrow(values, out.dtype.element_ty), mask)
+
+
+def exps_to_gradient(exps: Tensor, targets: Tensor, lift: Tensor, terms: Terms, out: Tensor, workspace: int) -> None:
+    rows, pitch = len(exps), exps.stride(0)
+    launch(
+        exps_to_gradient_kernel,
+        math.ceil(rows / _PASS_ROWS) * math.ceil(pitch / _PASS_COLS),
+        *(exps, out, targets, lift, terms, rows, pitch, top_tolerance(exps.dtype)),
+        ROWS=_PASS_ROWS,
+        COLS=_PASS_COLS,
+    )

@@ -1,0 +1,160 @@
+"""Kernels on logits that already exist: one read in forward, one read and one write in backward."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._primitives import Logits, Terms
+from .._table import Wanted
+from .gradients import gradient_epilogue
+from .layout import EARLIER, IGNORED, TARGET, WANT_TOP1
+from .numerics import LOG2E, NEG_INF, narrow, row_sums, to_levels
+from .projection import Place
+from .tiles import launch
+from .totals import merge, rebase, store_totals, summarise
+
+_LANES, _STEPS, _SCORE_WARPS = 1024, 8, 4
+_GRADIENT_COLS, _GRADIENT_WARPS = 4096, 4
+
+
+class _Rows(NamedTuple):
+    """Row i of a tensor starts `starts[i] * unit` elements in, whatever its leading dimensions and their strides."""
+
+    base: Tensor
+    starts: Tensor
+    step: int
+    unit: tl.constexpr  # shows the compiler the rows' alignment
+
+
+def _rows_of(values: Tensor) -> _Rows:
+    dims = [(size, stride) for size, stride in zip(values.shape[:-1], values.stride()) if size > 1]
+    unit = math.gcd(8, values.shape[-1], *(stride for _, stride in dims))
+    if values.is_contiguous():
+        dims = [(math.prod(values.shape[:-1]), values.shape[-1])]
+    starts = None
+    for size, stride in dims or [(1, 0)]:
+        steps = torch.arange(size, device=values.device) * (stride // unit)
+        starts = steps if starts is None else (starts[:, None] + steps).flatten()
+    assert starts is not None
+    return _Rows(values, starts, values.stride(-1), tl.constexpr(unit))
+
+
+@triton.jit
+def _addresses(rows: tl.tuple, row: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return rows.base + tl.load(rows.starts + row) * rows.unit + columns.to(tl.int64) * rows.step
+
+
+@triton.jit
+def _across_lanes(values: tl.tensor) -> tl.tensor:
+    return tl.sum(row_sums(values[None, :]))
+
+
+@triton.jit
+def score_logits_kernel(
+    logits: tl.tuple,
+    targets: tl.tensor,
+    table: tl.tensor,
+    pitch: tl.int64,
+    vocab: tl.int32,
+    gain: tl.float32,
+    squash: tl.tensor,
+    per_column: tl.float32,
+    WANTED: tl.constexpr,
+    LANES: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    """Each lane keeps totals of its own columns, so threads meet only at the target and at the end of the row."""
+    row = tl.program_id(0)
+    target = tl.load(targets + row)
+    table += row
+    lanes, steps = tl.arange(0, LANES), tl.arange(0, STEPS)[None, :] * LANES
+    addresses = _addresses(logits, row, lanes[:, None] + steps)
+    zeros = tl.zeros((LANES,), tl.float32)
+    totals = (zeros + NEG_INF, zeros, zeros, zeros, zeros, zeros)
+
+    for start in range(0, tl.where(target == IGNORED, 0, vocab), LANES * STEPS):
+        # Comparing the constant steps with a bound for each lane spares registers for the column numbers.
+        room, to_target = vocab - start - lanes, target - start - lanes
+        exists, is_target = steps < room[:, None], steps == to_target[:, None]
+        raw = tl.load(
+            addresses + tl.cast(start, tl.int64) * logits.step, lanes[:, None] + steps < vocab - start, NEG_INF
+        )
+        levels = to_levels(raw.to(tl.float32), squash)
+        if squash is not None:
+            levels = tl.where(exists, levels, NEG_INF)
+        if (target >= start) & (target < start + LANES * STEPS):
+            tl.store(table + TARGET * pitch, tl.sum(tl.sum(tl.where(is_target, levels, 0.0), 1)))
+            if WANT_TOP1 & WANTED:
+                earlier = tl.max(tl.where(steps < to_target[:, None], levels, NEG_INF), 1)
+                tl.store(table + EARLIER * pitch, tl.max(tl.maximum(earlier, totals[0])))
+            levels = tl.where(is_target, NEG_INF, levels)
+        more, _ = summarise(levels, tl.sum((exists & ~is_target).to(tl.int32), 1), gain, per_column, WANTED)
+        totals = merge(totals, more, gain, WANTED)
+
+    top = tl.max(totals[0])
+    mass, moment, squares, depth, share = rebase(totals, top, gain, WANTED)
+    sums = (
+        _across_lanes(mass),
+        _across_lanes(moment),
+        _across_lanes(squares),
+        _across_lanes(depth),
+        _across_lanes(share),
+    )
+    store_totals(table, pitch, None, (top,) + sums, WANTED)
+
+
+def score_logits(logits: Logits, table: Tensor, wanted: Wanted) -> None:
+    transform = logits.transform
+    launch(
+        score_logits_kernel,
+        len(logits.targets),
+        *(_rows_of(logits.values), logits.targets, table, table.stride(0), logits.vocab),
+        *(transform.gain * LOG2E.value, transform.squash, 1 / logits.vocab),
+        WANTED=wanted.value,
+        LANES=_LANES,
+        STEPS=_STEPS,
+        num_warps=_SCORE_WARPS,
+    )
+
+
+@triton.jit
+def logits_gradient_kernel(
+    logits: tl.tuple,
+    out: tl.tuple,
+    targets: tl.tensor,
+    terms: tl.tuple,
+    vocab: tl.int32,
+    cols: tl.int32,
+    gain: tl.float32,
+    squash: tl.tensor,
+    COLS: tl.constexpr,
+) -> None:
+    col_tiles = tl.cdiv(cols, COLS)
+    row, col_tile = tl.program_id(0) // col_tiles, tl.program_id(0) % col_tiles
+    target = tl.load(targets + row)
+    columns = col_tile * COLS + tl.arange(0, COLS)[None, :]
+    scored = (columns < vocab) & (target != IGNORED)
+    levels = to_levels(tl.load(_addresses(logits, row, columns), scored, 0.0).to(tl.float32), squash)
+
+    one = tl.zeros((1,), tl.int32)
+    place = Place(one + row, one == 0, col_tile, one + (target - col_tile * COLS), cols - col_tile * COLS)
+    values = tl.where(scored, gradient_epilogue(levels, place, gain, squash, terms), 0.0)
+    tl.store(_addresses(out, row, columns), narrow(values, out.base.dtype.element_ty), columns < cols)
+
+
+def logits_gradient(logits: Logits, terms: Terms, out: Tensor) -> None:
+    source, cols = _rows_of(logits.values), out.shape[-1]
+    launch(
+        logits_gradient_kernel,
+        len(logits.targets) * math.ceil(cols / _GRADIENT_COLS),
+        *(source, source._replace(base=out) if out.stride() == logits.values.stride() else _rows_of(out)),
+        *(logits.targets, terms, logits.vocab, cols, logits.transform.gain * LOG2E.value, logits.transform.squash),
+        COLS=_GRADIENT_COLS,
+        num_warps=_GRADIENT_WARPS,
+    )

@@ -1,0 +1,207 @@
+"""The projection GEMM. An epilogue gets each FP32 tile of levels while it is still in registers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .._primitives import Block
+from .._table import round_up
+from .numerics import INTERPRETED, narrow, to_levels
+from .tiles import choose_tile, fits_descriptor, launch, processor
+
+
+class Place(NamedTuple):
+    """Where a tile lies, for its epilogue."""
+
+    rows: Any  # the block's row numbers
+    in_block: Any  # which of them exist
+    col_tile: Any
+    targets: Any  # counted from the tile's first column
+    width: Any  # the block's columns from there on
+
+
+@triton.jit
+def _locate(tile: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    first = tile // (col_tiles * GROUP) * GROUP
+    height = tl.minimum(row_tiles - first, GROUP)
+    within = tile % (col_tiles * GROUP)
+    return first + within % height, within // height
+
+
+@triton.jit
+def _main_loop(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    strides: tl.tuple,
+    sizes: tl.tuple,
+    row: tl.tensor,
+    col: tl.tensor,
+    TILE: tl.tuple,
+) -> tl.tensor:
+    rows, cols, width = sizes
+    total = tl.zeros((TILE.rows, TILE.cols), tl.float32)
+    if not TILE.descriptors:
+        # Rows past the edge repeat the last one: they need no mask, and no epilogue keeps them.
+        steps = tl.arange(0, TILE.depth)
+        hidden += tl.minimum(row + tl.arange(0, TILE.rows), rows - 1).to(tl.int64)[:, None] * strides.hidden
+        weight += tl.minimum(col + tl.arange(0, TILE.cols), cols - 1).to(tl.int64)[:, None] * strides.weight_row
+    for start in range(0, width, TILE.depth):
+        if TILE.descriptors:
+            x, w = hidden.load([row, start]), weight.load([col, start])
+        else:
+            inner = (start + steps)[None, :]
+            x = tl.load(hidden + inner, inner < width, 0.0)
+            w = tl.load(weight + inner.to(tl.int64) * strides.weight_col, inner < width, 0.0)
+        if INTERPRETED:
+            # Its bf16 dot multiplies bit patterns, and its FP32 dot rounds according to a row's place in the tile.
+            x, w = x.to(tl.float32).to(tl.float64), w.to(tl.float32).to(tl.float64)
+            total += tl.dot(x, w.T, out_dtype=tl.float64).to(tl.float32)
+        else:
+            total = tl.dot(x, w.T, total, input_precision="tf32" if TILE.tf32 else "ieee")
+    return total
+
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    strides: tl.tuple,
+    values: tl.tensor,
+    place: tl.tuple,
+    row: tl.tensor,
+    col: tl.tensor,
+    TILE: tl.tuple,
+) -> None:
+    """Writes through the padding of `out`'s rows, which keeps the stores wide."""
+    if TILE.descriptors:
+        # In halves: staging a whole tile would cost the main loop one of its stages.
+        halves = tl.reshape(narrow(values, out.dtype), (TILE.rows, 2, TILE.cols // 2))
+        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
+        out.store([row, col], left)
+        out.store([row, col + TILE.cols // 2], right)
+    else:
+        columns = col + tl.arange(0, TILE.cols)[None, :]
+        addresses = out + place.rows.to(tl.int64)[:, None] * strides.out + columns
+        tl.store(addresses, narrow(values, out.dtype.element_ty), place.in_block[:, None] & (columns < strides.out))
+
+
+@triton.jit(do_not_specialize=["rows", "cols", "first"])
+def project_kernel(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    targets: tl.tensor,
+    tripped: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.int32,
+    cols: tl.int32,
+    first: tl.int32,
+    width: tl.int32,
+    gain: tl.float32,
+    squash: tl.tensor,
+    state: tl.tuple,
+    EPILOGUE: tl.constexpr,
+    TILE: tl.tuple,
+) -> None:
+    tl.assume(width > 0)
+    row_tiles, col_tiles = tl.cdiv(rows, TILE.rows), tl.cdiv(cols, TILE.cols)
+    step = tl.num_programs(0)
+    # A counter of its own unties the epilogue from the next tile's loads, which can then start before it.
+    finished = tl.program_id(0) - step
+    for tile in tl.range(tl.program_id(0), row_tiles * col_tiles, step, flatten=TILE.flatten):
+        row_tile, col_tile = _locate(tile, row_tiles, col_tiles, TILE.group)
+        finished += step
+        if True if tripped is None else tl.load(tripped + row_tile) != 0:
+            raw = _main_loop(
+                hidden, weight, strides, (rows, cols, width), row_tile * TILE.rows, col_tile * TILE.cols, TILE
+            )
+
+            row_tile, col_tile = _locate(finished, row_tiles, col_tiles, TILE.group)
+            row, col = row_tile * TILE.rows, col_tile * TILE.cols
+            numbers = row + tl.arange(0, TILE.rows)
+            local_targets = tl.load(targets + numbers, numbers < rows, -1) - (first + col)
+            place = Place(numbers, numbers < rows, col_tile, local_targets, cols - col)
+            if bias is not None:
+                columns = col + tl.arange(0, TILE.cols)
+                raw += tl.load(bias + columns, columns < cols, 0.0)[None, :]
+            elif TILE.descriptors and not INTERPRETED:
+                # Costs no instruction. If the accumulator itself is used inside a branch, Triton puts its wait for the
+                # tensor cores there, and ptxas then serialises every MMA of the main loop.
+                raw = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [raw], tl.float32, False, 1)
+            values = EPILOGUE(to_levels(raw, squash), place, gain, squash, state)
+            if out is not None:
+                _store(out, strides, values, place, row, col, TILE)
+
+
+class _Strides(NamedTuple):
+    hidden: int | None = None
+    weight_row: int | None = None
+    weight_col: int | None = None
+    out: int | None = None
+
+
+class _TileConstants(NamedTuple):
+    rows: tl.constexpr
+    cols: tl.constexpr
+    depth: tl.constexpr
+    group: tl.constexpr
+    descriptors: tl.constexpr
+    flatten: tl.constexpr
+    tf32: tl.constexpr
+
+
+def _tf32_allowed(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    # From torch 2.9, reading allow_tf32 raises once fp32_precision has been set.
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"
+
+
+def _aligned(hidden: Tensor) -> Tensor:
+    """A batch's alignment must not choose the kernel."""
+    if hidden.stride(0) == hidden.shape[1] and fits_descriptor(hidden):
+        return hidden
+    rows, width = hidden.shape
+    return hidden.new_empty(rows, round_up(width, 16 // hidden.element_size()))[:, :width].copy_(hidden)
+
+
+def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped: Tensor | None = None) -> None:
+    """Runs `epilogue(levels, place, gain, squash, state)` on each tile, and stores what it returns in `out`.
+
+    The epilogue's `gain` is in bits. With `tripped`, only the row tiles whose flag is set are projected.
+    """
+    tile, hidden, weight = choose_tile(block.weight), _aligned(block.hidden), block.weight
+    (rows, width), cols = hidden.shape, len(weight)
+    programs = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
+    operands: tuple[Any, Any, Any] = (hidden, weight, out)
+    strides = _Strides(hidden.stride(0), *weight.stride(), None if out is None else out.stride(0))
+    if tile.descriptors:
+        programs, strides = min(programs, processor(weight.device).multiprocessors), _Strides()
+        operands = (
+            TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
+            TensorDescriptor.from_tensor(weight, [tile.cols, tile.depth]),
+            None
+            if out is None
+            else TensorDescriptor(out, [rows, out.stride(0)], out.stride(), [tile.rows, tile.cols // 2]),
+        )
+    flatten, tf32 = tile.descriptors and tripped is None, weight.dtype == torch.float32 and _tf32_allowed(weight.device)
+    constants = (tile.rows, tile.cols, tile.depth, tile.group, tile.descriptors, flatten, tf32)
+    launch(
+        project_kernel,
+        programs,
+        *(*operands, block.bias, block.targets, tripped, strides),
+        *(rows, cols, block.first, width),
+        *(block.transform.gain * math.log2(math.e), block.transform.squash, state),
+        EPILOGUE=epilogue,
+        TILE=_TileConstants(*map(tl.constexpr, constants)),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )

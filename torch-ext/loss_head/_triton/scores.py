@@ -1,0 +1,86 @@
+"""Complete totals into scores."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._primitives import Transform
+from .._table import Wanted
+from . import layout as row
+from .layout import IGNORED, INVALID, WANT_ENTROPY, WANT_MEAN, WANT_SQUARES, WANT_TOP1
+from .numerics import LOWEST, NEG_INF, UNDERFLOW, log1p, times_slope
+from .tiles import launch
+from .totals import load_totals
+
+_TOKENS = 256
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def finish_kernel(
+    table: tl.tensor,
+    pitch: tl.int64,
+    targets: tl.tensor,
+    tokens: tl.int32,
+    gain: tl.float32,
+    squash: tl.tensor,
+    per_column: tl.float32,
+    WANTED: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    numbers = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    exists = numbers < tokens
+    table += numbers
+    target = tl.load(targets + numbers, exists, IGNORED)
+    scored = target != IGNORED  # The scores of ignored tokens stay at the 0 that the table starts with.
+    top, mass, moment, squares, depth, share = load_totals(table, pitch, exists, WANTED)
+    level = tl.load(table + row.TARGET * pitch, exists & (target != INVALID), float("nan"))
+
+    base = tl.maximum(top, LOWEST)
+    peak = tl.where(level > base, level, base)
+    own_gap, top_gap = (level - peak) * gain, (base - peak) * gain
+    own, lead = tl.exp(own_gap), tl.exp(top_gap)
+    # The normaliser is 1 + rest: the peak's own term is left out, so that a tiny rest keeps its digits.
+    rest = tl.where(own_gap == 0, mass * lead, (mass - 1.0) + own)
+    norm, log_norm = 1.0 + rest, log1p(rest)
+
+    ref = tl.load(table + row.REF * pitch, exists, 0.0)
+    ref = tl.where(ref == NEG_INF, peak, ref)
+    tl.store(table + row.REF * pitch, ref, exists)
+    tl.store(table + row.LOGPROBS * pitch, own_gap - log_norm, scored)
+    tl.store(table + row.LOGSUMEXP * pitch, peak * gain + log_norm, scored)
+    tl.store(table + row.TARGET_PROB * pitch, own / norm, scored)
+    tl.store(table + row.OTHERS_PROB * pitch, mass * lead / norm, scored)
+    tl.store(table + row.TOP_PROB * pitch, lead / norm, scored)
+    tl.store(table + row.REF_PROB * pitch, tl.exp((ref - peak) * gain) / norm, scored)
+    if squash is not None:
+        tl.store(table + row.TARGET_SLOPE * pitch, times_slope(1.0, level, squash), scored)
+    if WANT_ENTROPY & WANTED:
+        own_gap, top_gap = tl.maximum(own_gap, -UNDERFLOW), tl.maximum(top_gap, -UNDERFLOW)
+        deficit = (lead * (moment - mass * top_gap) - own * own_gap) / norm
+        tl.store(table + row.ENTROPY * pitch, log_norm + deficit, scored)
+        tl.store(table + row.TARGET_EXCESS * pitch, own_gap + deficit, scored)
+        tl.store(table + row.TOP_EXCESS * pitch, top_gap + deficit, scored)
+    if WANT_TOP1 & WANTED:
+        is_top1 = (level >= top) & (level > tl.load(table + row.EARLIER * pitch, exists, 0.0))
+        tl.store(table + row.IS_TOP1 * pitch, is_top1.to(tl.float32), scored)
+    if WANT_SQUARES & WANTED:
+        log_sum_sq = tl.log(own * own + lead * lead * squares) - 2.0 * log_norm
+        tl.store(table + row.LOG_SUM_SQ_PROBS * pitch, log_sum_sq, scored)
+    if WANT_MEAN & WANTED:
+        mean_gap = depth + tl.where(share > 0, share * (base - peak), 0.0) + (level - peak) * per_column
+        tl.store(table + row.MEAN_LOGITS * pitch, (peak + mean_gap) * gain, scored)
+        tl.store(table + row.MEAN_LOGPROB * pitch, mean_gap * gain - log_norm, scored)
+
+
+def finish(table: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:
+    launch(
+        finish_kernel,
+        math.ceil(len(targets) / _TOKENS),
+        *(table, table.stride(0), targets, len(targets), transform.gain, transform.squash, 1 / vocab),
+        WANTED=wanted.value,
+        TOKENS=_TOKENS,
+    )

@@ -1,0 +1,153 @@
+"""Forward: the epilogue that makes totals and exponentials, the merge of its tiles, and the guard."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import _table
+from .._primitives import Block, Terms
+from .._table import Row, Wanted, token_pitch
+from .gradients import gradient_epilogue
+from .layout import EARLIER, REF, TARGET, WANT_TOP1
+from .numerics import LOG2E, LOWEST, NEG_INF, split_columns, times_slope
+from .projection import project
+from .tiles import choose_tile, launch
+from .totals import load_totals, merge, store_totals, summarise
+
+_SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
+
+
+class _Sinks(NamedTuple):
+    table: Tensor
+    table_pitch: int
+    partials: Tensor  # [column tiles, totals, pitch]
+    pitch: int
+    per_column: float  # 1 / V
+    totals: tl.constexpr
+    wanted: tl.constexpr
+    exponentials: tl.constexpr
+
+
+@triton.jit
+def _statistics_epilogue(
+    levels: tl.tensor, place: tl.tuple, gain: tl.tensor, squash: tl.tensor, sinks: tl.tuple
+) -> tl.tensor:
+    table = sinks.table + place.rows
+    if sinks.exponentials:
+        ref = tl.load(table + REF * sinks.table_pitch, place.in_block, 0.0)
+    coarse, fine = split_columns(levels.shape[1])
+
+    # Few tiles have an edge or a target, and masks cost as much as the statistics.
+    if place.width < levels.shape[1]:
+        levels = tl.where(coarse < place.width - fine, levels, NEG_INF)
+    has_target = (place.targets >= 0) & (place.targets < levels.shape[1])
+    if tl.max(has_target.to(tl.int32)) != 0:
+        is_target = coarse == place.targets[:, None] - fine
+        tl.store(table + TARGET * sinks.table_pitch, tl.sum(tl.where(is_target, levels, 0.0), 1), has_target)
+        if WANT_TOP1 & sinks.wanted:
+            earlier = tl.max(tl.where(coarse < place.targets[:, None] - fine, levels, NEG_INF), 1)
+            tl.store(table + EARLIER * sinks.table_pitch, earlier, has_target)
+        levels = tl.where(is_target, NEG_INF, levels)
+
+    count = tl.minimum(place.width, levels.shape[1]) - has_target.to(tl.int32)
+    totals, exps = summarise(levels, count, gain, sinks.per_column, sinks.wanted)
+    partials = sinks.partials + place.col_tile.to(tl.int64) * sinks.totals * sinks.pitch + place.rows
+    store_totals(partials, sinks.pitch, place.in_block, totals, sinks.wanted)
+    if sinks.exponentials:
+        exps *= tl.exp2((tl.maximum(totals[0], LOWEST) - ref) * gain)[:, None]
+        exps = times_slope(exps, tl.maximum(levels, -1.0), squash)
+    return exps
+
+
+@triton.jit
+def _guard(
+    sinks: tl.tuple,
+    tripped: tl.tensor,
+    summed: tl.tensor,
+    width: tl.tensor,
+    numbers: tl.tensor,
+    exists: tl.tensor,
+    top: tl.tensor,
+    gain: tl.tensor,
+) -> None:
+    """Raises REF in the rows whose exponentials are unsafe, and flags their row tile to be projected again."""
+    table = sinks.table + numbers
+    ref = tl.load(table + REF * sinks.table_pitch, exists, 0.0)
+    peak = tl.maximum(top, tl.load(table + TARGET * sinks.table_pitch, exists, 0.0))
+    unsafe = exists & ((peak - ref) * gain > _SAFE_BITS)
+    any_unsafe = tl.max(unsafe.to(tl.int32))
+    tl.store(tripped + tl.program_id(0), any_unsafe)
+    if any_unsafe != 0:
+        if summed is not None:
+            decay = tl.exp2((ref - peak) * gain)[:, None]
+            for start in range(0, width, 32):
+                inner = start + tl.arange(0, 32)[None, :]
+                addresses, mask = (
+                    summed + numbers.to(tl.int64)[:, None] * width + inner,
+                    unsafe[:, None] & (inner < width),
+                )
+                tl.store(addresses, tl.load(addresses, mask, 0.0) * decay, mask)
+        tl.debug_barrier()  # Several threads may have read one row's REF.
+        tl.store(table + REF * sinks.table_pitch, peak, unsafe)
+
+
+@triton.jit(do_not_specialize=["rows", "col_tiles", "first"])
+def merge_kernel(
+    sinks: tl.tuple,
+    targets: tl.tensor,
+    tripped: tl.tensor,
+    summed: tl.tensor,
+    rows: tl.int32,
+    col_tiles: tl.int32,
+    first: tl.int32,
+    width: tl.int32,
+    gain: tl.float32,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    """Merges one tile after another, so the bits are the same wherever the blocks were cut."""
+    numbers = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    exists, table, partials = numbers < rows, sinks.table + numbers, sinks.partials + numbers
+    totals = load_totals(table, sinks.table_pitch, exists, sinks.wanted)
+    targets_here = tl.load(targets + numbers, exists, -1) - first
+    target_tile = tl.where(targets_here < 0, -1, targets_here // TILE_COLS)
+    earlier = tl.load(table + EARLIER * sinks.table_pitch, exists, 0.0)
+    for col_tile in tl.range(col_tiles, loop_unroll_factor=16):
+        if WANT_TOP1 & sinks.wanted:
+            earlier = tl.where(target_tile == col_tile, tl.maximum(earlier, totals[0]), earlier)
+        totals = merge(totals, load_totals(partials, sinks.pitch, exists, sinks.wanted), gain, sinks.wanted)
+        partials += sinks.totals * sinks.pitch
+    store_totals(table, sinks.table_pitch, exists, totals, sinks.wanted)
+    tl.store(table + EARLIER * sinks.table_pitch, earlier, exists)
+    if tripped is not None:
+        _guard(sinks, tripped, summed, width, numbers, exists, totals[0], gain)
+
+
+def score_block(
+    block: Block, table: Tensor, wanted: Wanted, exps: Tensor | None = None, summed: Tensor | None = None
+) -> None:
+    tile, (rows, width) = choose_tile(block.weight), block.hidden.shape
+    row_tiles, col_tiles = math.ceil(rows / tile.rows), math.ceil(len(block.weight) / tile.cols)
+    partials = table.new_empty(col_tiles, wanted.totals, token_pitch(rows))
+    constants = map(tl.constexpr, (wanted.totals, wanted.value, exps is not None))
+    sinks = _Sinks(table, table.stride(0), partials, partials.shape[2], 1 / block.vocab, *constants)
+    project(block, _statistics_epilogue, sinks, exps)
+
+    tripped = None if exps is None else table.new_empty(row_tiles, dtype=torch.int32)
+    gain = block.transform.gain * LOG2E.value
+    launch(
+        merge_kernel,
+        row_tiles,
+        *(sinks, block.targets, tripped, summed, rows, col_tiles, block.first, width, gain),
+        TILE_ROWS=tile.rows,
+        TILE_COLS=tile.cols,
+        num_warps=tile.rows // 64 if torch.version.hip else tile.rows // 32,
+    )
+    if exps is not None:
+        project(block, gradient_epilogue, Terms(table[Row.REF]), exps, tripped)

@@ -1,0 +1,74 @@
+"""The tile table, and the one place where kernels are launched. Nothing here depends on the token count."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .numerics import INTERPRETED
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    depth: int
+    warps: int
+    stages: int
+    group: int = 8  # row tiles that sweep the vocabulary together and share its trip through L2
+    # Tensor descriptors, and one persistent program per multiprocessor. Otherwise pointers, and a program per tile.
+    descriptors: bool = False
+
+
+HOPPER = Tile(128, 256, 64, warps=8, stages=4, group=16, descriptors=True)
+# Within the 99 KiB of shared memory of the smallest NVIDIA GPUs, and the 64 KiB of AMD's.
+PORTABLE = Tile(128, 128, 64, warps=8, stages=3)
+PORTABLE_AMD = Tile(128, 128, 32, warps=8, stages=2)
+FP32 = Tile(64, 128, 16, warps=4, stages=2)
+
+
+def rows_per_program(on_gpu: int) -> int:
+    """For the kernels without a GEMM. The interpreter's time goes by the program, however large."""
+    return 64 if INTERPRETED else on_gpu
+
+
+class Processor(NamedTuple):
+    family: str  # "hopper", "amd" or "other"
+    multiprocessors: int
+
+
+@functools.cache
+def processor(device: torch.device) -> Processor:
+    if device.type == "cpu":
+        return Processor("hopper", 3)  # The interpreter takes the tuned path.
+    if device.type != "cuda":
+        return Processor("other", 1)
+    properties = torch.cuda.get_device_properties(device)
+    family = "amd" if torch.version.hip else "hopper" if properties.major == 9 else "other"
+    return Processor(family, properties.multi_processor_count)
+
+
+def fits_descriptor(matrix: Tensor) -> bool:
+    row_bytes = matrix.stride(0) * matrix.element_size()
+    return matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] and (matrix.data_ptr() | row_bytes) % 16 == 0
+
+
+def choose_tile(weight: Tensor) -> Tile:
+    """The head alone decides, so that a token's sums have the same order in any batch."""
+    family = processor(weight.device).family
+    if weight.dtype == torch.float32:
+        return FP32
+    if family == "hopper" and fits_descriptor(weight):
+        return HOPPER
+    return PORTABLE_AMD if family == "amd" else PORTABLE
+
+
+def parallel_tiles(weight: Tensor) -> int:
+    return processor(weight.device).multiprocessors if choose_tile(weight).descriptors else 1
+
+
+def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
+    # Which products fuse into sums varies between a kernel's variants, and their bits must not. Kernels call tl.fma.
+    kernel[(programs,)](*args, enable_fp_fusion=False, **options)

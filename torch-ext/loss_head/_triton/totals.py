@@ -1,0 +1,92 @@
+"""The table's totals inside a kernel: made from a tile, merged, loaded and stored.
+
+`gain` is in bits here. A total that `WANTED` leaves out holds zeros, and costs nothing.
+"""
+
+from __future__ import annotations
+
+
+import triton
+import triton.language as tl
+
+from .layout import DEPTH, MASS, MOMENT, SHARE, SQUARES, TOP, WANT_ENTROPY, WANT_MEAN, WANT_SQUARES
+from .numerics import LN2, LOWEST, NEG_INF, UNDERFLOW, row_sums, saturate
+
+
+@triton.jit
+def summarise(
+    levels: tl.tensor, count: tl.tensor, gain: tl.tensor, per_column: tl.tensor, WANTED: tl.constexpr
+) -> tl.tuple:
+    """The totals of each row, and its exponentials about its own top.
+
+    Each row has `count` entries that are others. The rest must be -inf.
+    """
+    top = tl.max(levels, 1)
+    gaps = levels - tl.maximum(top, LOWEST)[:, None]
+    exponents = gaps * gain
+    exps = tl.exp2(exponents)
+    moment = tl.zeros_like(top)
+    squares, depth, share = moment, moment, moment
+    if WANT_ENTROPY & WANTED:
+        # -d 2^d never exceeds 0.54, so saturating changes only the NaN of a masked entry.
+        moment = row_sums(saturate(exps * -exponents)) * LN2
+    if WANT_SQUARES & WANTED:
+        squares = row_sums(exps * exps)
+    if WANT_MEAN & WANTED:
+        # Where more entries are -inf than were masked out, so is the mean.
+        present = levels != NEG_INF
+        depth = row_sums(tl.where(present, gaps * per_column, 0.0))
+        depth = tl.where(tl.sum(present.to(tl.int32), 1) < count, NEG_INF, depth)
+        share = count * per_column
+    return (top, row_sums(exps), moment, squares, depth, share), exps
+
+
+@triton.jit
+def rebase(totals: tl.tuple, new_top: tl.tensor, gain: tl.tensor, WANTED: tl.constexpr) -> tl.tuple:
+    """The same totals about a higher top. About the same top, sums of them are the totals of a union."""
+    top, mass, moment, squares, depth, share = totals
+    drop = tl.maximum(top, LOWEST) - tl.maximum(new_top, LOWEST)
+    shift = tl.maximum(drop * gain, -UNDERFLOW)
+    decay = tl.exp2(shift)
+    if WANT_ENTROPY & WANTED:
+        moment = tl.fma(shift * -LN2, mass, moment) * decay
+    if WANT_SQUARES & WANTED:
+        squares *= decay * decay
+    if WANT_MEAN & WANTED:
+        depth += tl.where(share > 0, share * drop, 0.0)
+    return mass * decay, moment, squares, depth, share
+
+
+@triton.jit
+def merge(left: tl.tuple, right: tl.tuple, gain: tl.tensor, WANTED: tl.constexpr) -> tl.tuple:
+    top = tl.maximum(left[0], right[0])
+    a, b = rebase(left, top, gain, WANTED), rebase(right, top, gain, WANTED)
+    return top, a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4]
+
+
+@triton.jit
+def load_totals(source: tl.tensor, pitch: tl.tensor, mask: tl.tensor, WANTED: tl.constexpr) -> tl.tuple:
+    top, mass = tl.load(source + TOP * pitch, mask, 0.0), tl.load(source + MASS * pitch, mask, 0.0)
+    moment = tl.zeros_like(top)
+    squares, depth, share = moment, moment, moment
+    if WANT_ENTROPY & WANTED:
+        moment = tl.load(source + MOMENT * pitch, mask, 0.0)
+    if WANT_SQUARES & WANTED:
+        squares = tl.load(source + SQUARES * pitch, mask, 0.0)
+    if WANT_MEAN & WANTED:
+        depth, share = tl.load(source + DEPTH * pitch, mask, 0.0), tl.load(source + SHARE * pitch, mask, 0.0)
+    return top, mass, moment, squares, depth, share
+
+
+@triton.jit
+def store_totals(target: tl.tensor, pitch: tl.tensor, mask: tl.tensor, totals: tl.tuple, WANTED: tl.constexpr) -> None:
+    top, mass, moment, squares, depth, share = totals
+    tl.store(target + TOP * pitch, top, mask)
+    tl.store(target + MASS * pitch, mass, mask)
+    if WANT_ENTROPY & WANTED:
+        tl.store(target + MOMENT * pitch, moment, mask)
+    if WANT_SQUARES & WANTED:
+        tl.store(target + SQUARES * pitch, squares, mask)
+    if WANT_MEAN & WANTED:
+        tl.store(target + DEPTH * pitch, depth, mask)
+        tl.store(target + SHARE * pitch, share, mask)
