@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
-
 import loss_head
+import torch
 from jobs import Answer, Inputs, Job
+from torch import Tensor
 
 Forward = Callable[[], tuple[Tensor, ...]]
 Entries = dict[str, Forward]

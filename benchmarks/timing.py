@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 import statistics
 from collections.abc import Callable, Mapping
 
@@ -35,12 +36,12 @@ def _mean_ms(step: Step, repeats: int) -> float:
 
 
 def median_ms(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
-    """The steps take turns, each round starting one later, so that all of them meet the card at every temperature."""
+    """The steps take turns in shuffled order: a card's clocks depend on what it has just run."""
     names = list(steps)
     repeats = {name: math.ceil(_BURST_MS / _mean_ms(step, 1)) for name, step in steps.items()}
     times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(names, len(names)):
             times[name].append(_mean_ms(steps[name], repeats[name]))
     return {name: statistics.median(values) for name, values in times.items()}

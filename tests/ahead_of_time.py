@@ -17,13 +17,11 @@ from types import SimpleNamespace
 os.environ.pop("TRITON_INTERPRET", None)
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "torch-ext"))
 
+import loss_head
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-
-import loss_head
 from loss_head import _backend
-from loss_head._triton import projection, tiles
+from triton.backends.compiler import GPUTarget
 
 TARGETS = {
     "sm80": (GPUTarget("cuda", 80, 32), "other"),
@@ -36,6 +34,10 @@ ALL_OUTPUTS = ("entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_pro
 
 def compile_instead_of_launching(target, family):
     """Returns the dictionary that collects each distinct kernel."""
+    # The kernels choose their intrinsics by the build of torch, when they are imported.
+    torch.version.cuda, torch.version.hip = (None, "6.4") if family == "amd" else ("12.8", None)
+    from loss_head._triton import projection, tiles
+
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(kernel, *args, grid, warmup, **options):

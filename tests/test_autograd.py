@@ -4,12 +4,9 @@ import dataclasses
 import itertools
 import math
 
+import loss_head
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
-
-import loss_head
 from harness import (
     ALL_OUTPUTS,
     BF16,
@@ -30,6 +27,8 @@ from harness import (
     same_bits,
     tensor,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 LOGPROBS, CE = "linear_logprobs", "linear_cross_entropy"
 INPUTS = ("hidden", "weight", "bias")
@@ -221,7 +220,6 @@ class OpRecorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("static_shapes", [False, True])
 @pytest.mark.parametrize(
     ("name", "train", "options"),
     [
@@ -231,7 +229,7 @@ class OpRecorder(TorchDispatchMode):
         (CE, ("bias",), {"reduction": "none"}),
     ],
 )
-def test_opcheck_linear(backend, name, train, options, static_shapes):
+def test_opcheck_linear(backend, name, train, options):
     torch.use_deterministic_algorithms(True, warn_only=True)  # Fills the unused ends of saved buffers.
     inputs = head(bias=True, ignored=0.1, train=train)
     with OpRecorder() as recorder:
@@ -240,7 +238,6 @@ def test_opcheck_linear(backend, name, train, options, static_shapes):
     (forward, forward_args), (backward, backward_args) = recorder.calls
     for arg, key in zip(forward_args, INPUTS):
         arg.requires_grad_(inputs[key].requires_grad)
-    forward_args[[arg.name for arg in forward._schema.arguments].index("static_shapes")] = static_shapes
     assert set(torch.library.opcheck(forward, forward_args).values()) == {"SUCCESS"}
     # The schema check would object to the target's entries, which backward writes into its own saved scratch.
     checks = ("test_faketensor", "test_autograd_registration")

@@ -2,10 +2,8 @@
 
 import math
 
-import pytest
-import torch
-
 import loss_head
+import pytest
 from harness import ALL_OUTPUTS, DEVICE, gradients, head, logits, randn, tensor
 from loss_head import _logits_op, _tokens
 
@@ -87,7 +85,7 @@ def test_a_label_outside_the_vocabulary_raises(backend, name, label):
 def test_without_a_sync_it_gives_nan(backend, monkeypatch, name, train):
     if DEVICE.type == "cpu":  # Reading labels is free there, so the check has to be taken out.
         for module in (_tokens, _logits_op):
-            monkeypatch.setattr(module, "count_scored", lambda *_: None)
+            monkeypatch.setattr(module, "reject_invalid", lambda *_: None)
     inputs = logits(5, 8) if name == LOGITS else head(tokens=5, vocab=8, train=train)
     inputs["labels"] = tensor([-100, 3, 8, -5, 2**32 + 1])
     options = {} if name == LOGITS else {"skip_ignored": False}

@@ -2,11 +2,10 @@
 
 import dataclasses
 
-import pytest
-import torch
-
 import jobs
 import providers
+import pytest
+import torch
 from harness import DEVICE
 
 

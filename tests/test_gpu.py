@@ -2,10 +2,9 @@
 
 import math
 
+import loss_head
 import pytest
 import torch
-
-import loss_head
 from harness import (
     BF16,
     DEVICE,
@@ -147,7 +146,10 @@ def test_compiled_with_cuda_graphs():
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize(("train", "size"), [(None, None), (None, 0), (None, 132_000), (("hidden",), 0)])
 @pytest.mark.parametrize("skip_ignored", [True, False])
-def test_host_syncs(backend, recwarn, dtype, train, size, skip_ignored):
+def test_host_syncs(backend, recwarn, monkeypatch, dtype, train, size, skip_ignored):
+    """Torch's debug mode reports every wait but those for an event, which are counted here."""
+    waits, wait = [], torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))
     inputs, rows = head(300, dtype=dtype, bias=True, ignored=0.3, train=train), logits()
     options = {"backend": backend, "memory_budget": size, "skip_ignored": skip_ignored}
     torch.cuda.set_sync_debug_mode("warn")
@@ -158,7 +160,7 @@ def test_host_syncs(backend, recwarn, dtype, train, size, skip_ignored):
             loss_head.token_logprobs(**rows, backend=backend).entropy.sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing" in str(warning.message) for warning in recwarn) == skip_ignored
+    assert len(waits) + sum("synchronizing" in str(warning.message) for warning in recwarn) == skip_ignored
 
 
 def test_tf32_only_where_torch_allows_it(backend):

@@ -6,9 +6,8 @@ import subprocess
 import sys
 import zipfile
 
-import pytest
-
 import build_variants
+import pytest
 from build_variants import PACKAGE, ROOT
 
 PRELUDE = """

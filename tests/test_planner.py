@@ -3,7 +3,6 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from loss_head._plan import Job, Strategy, budget_for, choose_plan, col_pitch, formed_sizes, stash_bytes
 
 MIB, GIB = 2**20, 2**30
@@ -62,7 +61,7 @@ JOBS = st.builds(
 @given(JOBS, st.integers(1, 300) | st.integers(1, 500_000), st.integers(0, 3), st.sampled_from([1, 108, 132]))
 def test_blocks_tile_the_head_within_the_budget_and_the_stash(job, tokens, spare, parallel_tiles):
     capacity = tokens * (1 + spare)
-    chosen = choose_plan(job, tokens, capacity, parallel_tiles)
+    chosen = choose_plan(job, capacity, tokens, parallel_tiles)
     for spans, size, step in ((chosen.row_spans(tokens), tokens, 128), (chosen.col_spans(job.vocab), job.vocab, 256)):
         assert [span.start for span in spans] + [size] == [0] + [span.stop for span in spans]
         assert all(span.start % step == 0 and span.start < span.stop for span in spans)

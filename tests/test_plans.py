@@ -2,10 +2,9 @@
 
 import math
 
+import loss_head
 import pytest
 import torch
-
-import loss_head
 from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, ONE_CHUNK, ONE_TILE, TWO_BLOCKS, budget, compare, head
 from loss_head import _backend, _backward, _forward, _head
 
@@ -19,6 +18,12 @@ def gemms(backend, monkeypatch):
     """Counts multiply-adds on their way to the real primitives. Products with one column, for dbias, are left out."""
     counted = []
 
+    def projected(block, *_):
+        rows, width = block.hidden.shape
+        if block.device_count is not None and backend == "triton":
+            rows = min(rows, block.device_count.item() - block.first_row)
+        return rows * width * len(block.weight)
+
     def count(owner, name, work):
         real = getattr(owner, name)
         monkeypatch.setattr(
@@ -26,9 +31,7 @@ def gemms(backend, monkeypatch):
         )
 
     for name in ("score_block", "project_gradient"):
-        count(
-            _backend.choose_backend(backend, DEVICE), name, lambda block, *_: block.hidden.numel() * len(block.weight)
-        )
+        count(_backend.choose_backend(backend, DEVICE), name, projected)
     for module in (_forward, _backward, _head):
         count(module, "matmul", lambda out, a, b: a.numel() * b.shape[1] * (b.shape[1] > 1))
     return lambda inputs: sum(counted) / (inputs["hidden"].numel() * len(inputs["weight"]))

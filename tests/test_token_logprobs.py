@@ -2,11 +2,10 @@
 
 import math
 
-import pytest
-import torch
-
 import loss_head
 import oracle
+import pytest
+import torch
 from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, compare, expect, logits, randn, relative_error, tensor
 
 NAME = "token_logprobs"

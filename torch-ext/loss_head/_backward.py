@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._head import HeadGradients, Head, columns_of
+from ._head import Head, HeadGradients, columns_of
 from ._matmul import matmul
 from ._plan import Strategy
 from ._primitives import TargetRows, Terms

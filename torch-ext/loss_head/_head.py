@@ -31,7 +31,7 @@ class Head:
     transform: Transform
     wanted: Wanted
     tokens: Tokens
-    table: Tensor  # one column for each listed token
+    table: Tensor  # one column for each active token, in the listing's order
     stash: Tensor  # bytes that forward leaves for backward
     job: Job
     plan: Plan
@@ -47,8 +47,18 @@ class Head:
 
     def strip(self, rows: slice) -> Block:
         """The block of these tokens and all columns."""
-        hidden, targets = self.tokens.take(self.hidden, rows), self.tokens.targets[rows]
-        return Block(hidden, self.weight, self.bias, targets, 0, self.job.vocab, self.transform, self.plan.workspace)
+        return Block(
+            hidden=self.tokens.take(self.hidden, rows),
+            weight=self.weight,
+            bias=self.bias,
+            targets=self.tokens.targets[rows],
+            first=0,
+            first_row=rows.start,
+            device_count=self.tokens.device_count,
+            vocab=self.job.vocab,
+            transform=self.transform,
+            workspace=self.plan.workspace,
+        )
 
     def new_scratch(self) -> Tensor:
         size = self.plan.rows * col_pitch(self.plan.cols) * self.job.itemsize

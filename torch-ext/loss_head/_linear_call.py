@@ -40,10 +40,6 @@ def linear_settings(
         hidden_grad=grad_enabled and hidden.requires_grad,
         weight_grad=grad_enabled and weight.requires_grad,
         bias_grad=grad_enabled and bias is not None and bias.requires_grad,
-        # Fake and functional tensors are subclasses.
-        static_shapes=torch.compiler.is_compiling()
-        or hidden.is_meta
-        or type(hidden) not in (Tensor, torch.nn.Parameter),
     )
 
 

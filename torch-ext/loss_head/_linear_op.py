@@ -13,7 +13,7 @@ from ._forward import run_forward
 from ._head import Head, HeadGradients
 from ._objective import Objective
 from ._ops import add_op_namespace_prefix
-from ._plan import Job, Strategy, choose_plan, stash_bytes
+from ._plan import Job, Strategy, choose_plan, needs_count, stash_bytes
 from ._primitives import Transform
 from ._schema import collect_scores, schema, wanted_for, without_gradient
 from ._table import Row, Wanted, new_table, token_pitch
@@ -36,15 +36,13 @@ class LinearSettings(NamedTuple):
     hidden_grad: bool
     weight_grad: bool
     bias_grad: bool
-    # Size the stash for all rows rather than the scored ones, as a traced graph must.
-    static_shapes: bool
     loss: str = ""  # "sum", "per_token", or "" for scores alone
     label_smoothing: float = 0.0
     z_loss: float = 0.0
 
     @property
     def wanted(self) -> Wanted:
-        return wanted_for(self.outputs) | (Wanted.MEAN if self.label_smoothing else Wanted.NONE)
+        return wanted_for(self.outputs) | Wanted.MEAN if self.label_smoothing else wanted_for(self.outputs)
 
     @property
     def gradients(self) -> tuple[bool, bool, bool]:
@@ -90,9 +88,10 @@ def _new_head(
 ) -> Head:
     hidden, weight, bias = operands
     backend, job = choose_backend(settings.backend, hidden.device), settings.job(hidden)
-    capacity = tokens.total if settings.static_shapes else tokens.active
+    if needs_count(job, tokens.total) or not backend.READS_DEVICE_COUNT:
+        tokens.settle()
     if stash is None:
-        stash = torch.empty(stash_bytes(job, capacity), dtype=torch.uint8, device=hidden.device)
+        stash = torch.empty(stash_bytes(job, tokens.total), dtype=torch.uint8, device=hidden.device)
     return Head(
         hidden=hidden.contiguous(),
         weight=weight[: job.vocab],
@@ -103,7 +102,7 @@ def _new_head(
         table=table[:, : tokens.active],
         stash=stash,
         job=job,
-        plan=choose_plan(job, tokens.active, capacity, backend.parallel_tiles(weight)),
+        plan=choose_plan(job, tokens.total, tokens.active, backend.parallel_tiles(weight)),
         backend=backend,
     )
 
@@ -128,15 +127,14 @@ def linear_forward(
         table = new_table(len(hidden), hidden.device)
         tokens = select_tokens(labels, settings.vocab, settings.ignore_index, settings.skip_ignored)
         head = _new_head((hidden, weight, bias), settings, tokens, table)
-        weights = None if token_weights is None else tokens.take(token_weights)
-        run_forward(head, settings.objective, weights)
+        run_forward(head, settings.objective, token_weights)
 
-        loss = table.new_empty(0)
+        loss, scored = table.new_empty(0), table[:, : tokens.active]
         if settings.loss:
-            losses = settings.objective.losses(head.table)
-            losses = losses if weights is None else losses * weights
+            losses = settings.objective.losses(scored)
+            losses = losses if token_weights is None else losses * tokens.take(token_weights)
             loss = losses.sum() if settings.loss == "sum" else tokens.spread(losses)
-        scores = collect_scores(settings.outputs, table, lambda row: tokens.spread(head.table[row]))
+        scores = collect_scores(settings.outputs, table, lambda row: tokens.spread(scored[row]))
     ledger = torch.tensor([tokens.active, tokens.holds_ignored, False], dtype=torch.int64, device="cpu")
     return loss, *scores, *_Saved(table, tokens.listing, head.stash, ledger)
 
@@ -149,14 +147,10 @@ def _linear_forward_fake(
     table = hidden.new_empty(len(Row), token_pitch(total), dtype=torch.float32)
     loss = table.new_empty({"sum": (), "per_token": (total,), "": (0,)}[settings.loss])
     scores = collect_scores(settings.outputs, table, lambda _: table.new_empty(total))
-    if settings.static_shapes:
-        size = stash_bytes(settings.job(hidden), total)
-    else:
-        size = torch.library.get_ctx().new_dynamic_size()
     saved = _Saved(
         table=table,
         listing=hidden.new_empty(2, token_pitch(total), dtype=torch.int32),
-        stash=hidden.new_empty(size, dtype=torch.uint8),
+        stash=hidden.new_empty(stash_bytes(settings.job(hidden), total), dtype=torch.uint8),
         ledger=torch.empty(3, dtype=torch.int64, device="cpu"),
     )
     return loss, *scores, *saved

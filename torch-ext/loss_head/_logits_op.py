@@ -13,7 +13,7 @@ from ._primitives import Logits, Transform
 from ._schema import collect_scores, schema, wanted_for, without_gradient
 from ._table import Row, new_table, token_pitch
 from ._terms import Upstream, whole_terms
-from ._tokens import count_scored, to_targets
+from ._tokens import reject_invalid, to_targets
 
 
 class LogitsSettings(NamedTuple):
@@ -42,7 +42,7 @@ def logits_forward(values: Tensor, labels: Tensor, *fields: Any) -> tuple[Tensor
     with running_on(values.device):
         table, targets = new_table(total, values.device), to_targets(labels, settings.vocab, settings.ignore_index)
         if labels.is_cpu:
-            count_scored(labels, targets, settings.vocab, settings.ignore_index)
+            reject_invalid(labels, targets, settings.vocab, settings.ignore_index)
         if total:
             logits = settings.describe(values, targets)
             backend.score_logits(logits, table[:, :total], wanted)

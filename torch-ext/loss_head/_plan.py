@@ -137,12 +137,20 @@ def _block_cols(rows: int, vocab: int, entries: int, parallel_tiles: int) -> int
     return min(range(widest, max(widest - 4, widest * 7 // 8, 1) - 1, -1), key=waves) * TILE_COLS
 
 
+def choose_strategy(job: Job, total: int) -> Strategy:
+    """By all of a call's rows, ignored or not: the stash is sized before they are counted."""
+    return Strategy.CHUNKS if _may_chunk(job) and total > _tokens_kept_whole(job) else _base_strategy(job)
+
+
+def needs_count(job: Job, total: int) -> bool:
+    """Whether the blocks should be cut for the scored tokens alone: the fewer those are, the more columns are kept."""
+    return choose_strategy(job, total) is Strategy.KEEP and total > _tokens_kept_whole(job)
+
+
 @functools.lru_cache(maxsize=1024)
-def choose_plan(job: Job, tokens: int, capacity: int, parallel_tiles: int) -> Plan:
-    """The plan for `tokens` scored tokens, where the stash was sized for `capacity >= tokens`."""
-    strategy = _base_strategy(job)
-    if _may_chunk(job) and capacity > _tokens_kept_whole(job):
-        strategy = Strategy.CHUNKS
+def choose_plan(job: Job, total: int, scored: int, parallel_tiles: int) -> Plan:
+    """The plan for a call of `total` rows. `scored` is read only where `needs_count`."""
+    strategy, tokens = choose_strategy(job, total), scored if needs_count(job, total) else total
     entries, budget = _entries(job, strategy), budget_for(job, strategy)
 
     limit = entries // col_pitch(job.vocab)
@@ -159,24 +167,24 @@ def choose_plan(job: Job, tokens: int, capacity: int, parallel_tiles: int) -> Pl
 def formed_sizes(job: Job, tokens: int) -> tuple[int, int, int]:
     """The FP32 elements of dW, dbias and dX when they are formed in forward, each padded to align the next."""
     return (
-        round_up(job.vocab * job.width, 64) * job.weight_grad,
-        round_up(job.vocab, 64) * job.bias_grad,
-        tokens * job.width * job.hidden_grad,
+        round_up(job.vocab * job.width, 64) * int(job.weight_grad),
+        round_up(job.vocab, 64) * int(job.bias_grad),
+        tokens * job.width * int(job.hidden_grad),
     )
 
 
-def stash_bytes(job: Job, capacity: int) -> int:
+def stash_bytes(job: Job, total: int) -> int:
     """The size of the buffer that forward leaves for backward.
 
-    `capacity` may be symbolic. Nothing branches on it, so a new token count needs no new graph.
+    `total` may be symbolic. Nothing branches on it, so a new token count needs no new graph.
     """
     strategy = _base_strategy(job)
     if strategy is Strategy.FROZEN:
-        return 4 * capacity * job.width
+        return 4 * total * job.width
     if strategy is not Strategy.KEEP:
         return 0
-    kept = torch.sym_min(capacity * col_pitch(job.vocab), _entries(job, strategy)) * job.itemsize
+    kept = torch.sym_min(total * col_pitch(job.vocab), _entries(job, strategy)) * job.itemsize
     if not _may_chunk(job):
         return kept
-    chunked = torch.sym_min(capacity // (_tokens_kept_whole(job) + 1), 1)
-    return (1 - chunked) * kept + chunked * 4 * sum(formed_sizes(job, capacity))
+    chunked = torch.sym_min(total // (_tokens_kept_whole(job) + 1), 1)
+    return (1 - chunked) * kept + chunked * 4 * sum(formed_sizes(job, total))

@@ -41,6 +41,8 @@ class Block(NamedTuple):
     bias: Tensor | None  # [cols], FP32
     targets: Tensor  # [rows], int32 columns of the whole head
     first: int  # the column of weight[0]
+    first_row: int  # of the call's listing
+    device_count: Tensor | None  # `score_block` may skip the listing's rows from this one on
     vocab: int
     transform: Transform
     workspace: int  # bytes of token-by-vocabulary temporaries that a primitive may hold
@@ -95,6 +97,9 @@ def top_tolerance(dtype: torch.dtype) -> float:
 
 class Backend(Protocol):
     """`table` is always the columns of the per-token table that belong to the tokens at hand."""
+
+    # Whether `score_block` skips rows by `Block.device_count`, and so can start before the host knows it.
+    READS_DEVICE_COUNT: bool
 
     def parallel_tiles(self, weight: Tensor) -> int:
         """How many tiles of the projection run at a time."""

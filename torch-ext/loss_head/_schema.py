@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ def schema(tensors: str, settings: Any, results: int) -> str:
     return f"({tensors}, {fields}) -> ({returns})"
 
 
+@functools.cache
 def wanted_for(outputs: str) -> Wanted:
     """`outputs` is comma-separated: an op takes no list of strings on every torch that we support."""
     return Wanted(sum(flag for name, flag in _COSTS.items() if name in outputs.split(",")))

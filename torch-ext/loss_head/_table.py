@@ -8,6 +8,7 @@ tanh under a softcap. Differences are taken between levels, before the gain, so 
 from __future__ import annotations
 
 import enum
+import functools
 import math
 
 import torch
@@ -38,7 +39,7 @@ class Row(enum.IntEnum):
     DEPTH = 4  # sum of (level - TOP) / V
     SHARE = 5  # their count / V
 
-    EARLIER = 6  # highest level left of the target
+    EARLIER = 6  # highest level left of the target, wherever that decides a tie
     TARGET = 7  # the target's level; -inf until its column has been seen
     REF = 8  # stored exponentials are e^(gain * (level - REF)); -inf until it is chosen
 
@@ -65,13 +66,12 @@ class Row(enum.IntEnum):
 class Wanted(enum.IntFlag):
     """The statistics that cost work per logit."""
 
-    NONE = 0
     ENTROPY = 1
     SQUARES = 2
     MEAN = 4
     TOP1 = 8
 
-    @property
+    @functools.cached_property
     def totals(self) -> int:
         """How many leading rows of the table hold these statistics' totals."""
         needs = ((Wanted.MEAN, Row.SHARE), (Wanted.SQUARES, Row.SQUARES), (Wanted.ENTROPY, Row.MOMENT))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,25 +18,40 @@ def to_targets(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
     return inside.int().masked_fill_(inside != labels, INVALID).masked_fill_(labels == ignore_index, IGNORED)
 
 
-def count_scored(labels: Tensor, targets: Tensor, vocab: int, ignore_index: int) -> int:
-    """Counts the tokens that are not ignored and rejects labels outside the vocabulary, in one host sync."""
-    ignored, invalid = torch.stack((targets == IGNORED, targets == INVALID)).sum(1).tolist()
-    if invalid:
-        example = labels[targets == INVALID][0].item()
+def reject_invalid(labels: Tensor, targets: Tensor, vocab: int, ignore_index: int) -> None:
+    """Reads the labels on the host."""
+    invalid = labels[targets == INVALID]
+    if len(invalid):
         raise ValueError(
             f"labels must be in [0, {vocab}) or equal ignore_index ({ignore_index}), "
-            f"but {invalid} of {len(labels)} are not, the first being {example}"
+            f"but {len(invalid)} of {len(labels)} are not, the first being {invalid[0].item()}"
         )
-    return len(labels) - ignored
 
 
-class Tokens(NamedTuple):
-    """The rows of a call that go through the GEMMs."""
+@dataclasses.dataclass
+class Tokens:
+    """The rows of a call, those that go through the GEMMs first.
 
-    listing: Tensor  # int32 [2, pitch]: their positions in the call, and their targets
-    total: int  # rows in the call
-    active: int  # rows listed
-    holds_ignored: bool  # ignored rows may be among them
+    Their count may still be on its way to the host. A kernel that reads it on the device can start meanwhile, and
+    then the GPU is not idle while the host catches up.
+    """
+
+    listing: Tensor  # int32 [2, pitch]: the rows' positions in the call, and their targets
+    total: int
+    active: int  # how many go through the GEMMs; `total` until the count has arrived
+    holds_ignored: bool  # ignored rows may be among those
+    device_count: Tensor | None = None  # the final `active`
+    receive_count: Callable[[], int] | None = None
+
+    def settle(self) -> None:
+        """Waits for the count. This is a call's one host sync."""
+        if self.receive_count is not None:
+            self.active, self.receive_count = self.receive_count(), None
+
+    def settled(self, rows: slice) -> slice:
+        """The active part of `rows`."""
+        self.settle()
+        return slice(rows.start, min(rows.stop, self.active))
 
     @property
     def positions(self) -> Tensor:
@@ -46,8 +62,8 @@ class Tokens(NamedTuple):
         return self.listing[1, : self.active]
 
     def take(self, values: Tensor, rows: slice = slice(None)) -> Tensor:
-        """The listed rows of `values`. Those of ignored tokens are 0, by selection: they may hold NaN."""
-        if self.active < self.total:
+        """The active rows of `values`. With `holds_ignored`, ignored rows are 0, by selection: they may hold NaN."""
+        if self.active < self.total or self.receive_count is not None:
             return values.index_select(0, self.positions[rows])
         if self.holds_ignored:
             scored = self.targets[rows] != IGNORED
@@ -55,23 +71,45 @@ class Tokens(NamedTuple):
         return values[rows]
 
     def spread(self, values: Tensor) -> Tensor:
-        """A new tensor with one value for each row of the call, 0 for those not listed."""
+        """From the active rows' values, a new tensor with one for each row of the call: 0 for the others."""
         if self.active == self.total:
             return values.clone()
         return values.new_zeros(self.total).index_put_((self.positions,), values)
 
 
+def _start_reading(values: Tensor) -> Callable[[], list[int]]:
+    """The returned function waits for `values` alone, not for the work queued after them."""
+    if not values.is_cuda:
+        return values.tolist
+    on_host, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrived.record()
+
+    def read() -> list[int]:
+        arrived.synchronize()
+        return on_host.tolist()
+
+    return read
+
+
 def select_tokens(labels: Tensor, vocab: int, ignore_index: int, skip_ignored: bool) -> Tokens:
     total, targets = len(labels), to_targets(labels, vocab, ignore_index)
-    listing = torch.arange(token_pitch(total), dtype=torch.int32, device=labels.device).repeat(2, 1)
-    listing[1, :total] = targets
-    may_sync = skip_ignored and not (labels.is_cuda and torch.cuda.is_current_stream_capturing())
-    if not may_sync:
+    listing = targets.new_zeros(2, token_pitch(total))
+    if not skip_ignored or (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
         if labels.is_cpu:
-            count_scored(labels, targets, vocab, ignore_index)
-        return Tokens(listing, total, total, holds_ignored=True)
-    scored = count_scored(labels, targets, vocab, ignore_index)
-    if scored < total:
-        order = torch.argsort((targets == IGNORED).to(torch.uint8), stable=True)
-        listing[:, :total] = listing[:, order]
-    return Tokens(listing, total, scored, holds_ignored=False)
+            reject_invalid(labels, targets, vocab, ignore_index)
+        listing[0, :total], listing[1, :total] = torch.arange(total, device=labels.device), targets
+        return Tokens(listing, total, total, holds_ignored=True, device_count=targets.new_full((1,), total))
+
+    marks = torch.stack((targets != IGNORED, targets == INVALID))
+    counts = marks.sum(1, dtype=torch.int32)
+    read_counts = _start_reading(counts)
+    order = marks[0].view(torch.uint8).argsort(descending=True, stable=True)
+    listing[0, :total], listing[1, :total] = order, targets[order]
+
+    def receive_count() -> int:
+        scored, invalid = read_counts()
+        if invalid:
+            reject_invalid(labels, targets, vocab, ignore_index)
+        return scored
+
+    return Tokens(listing, total, total, holds_ignored=False, device_count=counts[:1], receive_count=receive_count)

@@ -4,6 +4,8 @@ from .gradients import exps_to_gradient, logits_gradient, project_gradient, scal
 from .scores import finish
 from .statistics import choose_ref, parallel_tiles, score_block, score_logits
 
+READS_DEVICE_COUNT = False
+
 __all__ = [
     "choose_ref",
     "exps_to_gradient",

@@ -1,6 +1,6 @@
 """The primitives in Triton. `_primitives.Backend` says what each does."""
 
-from . import numerics
+from . import intrinsics
 from .gradients import exps_to_gradient, project_gradient
 from .logits import logits_gradient, score_logits
 from .rows import choose_ref, scale_rows
@@ -8,7 +8,8 @@ from .scores import finish
 from .statistics import score_block
 from .tiles import parallel_tiles
 
-INTERPRETED: bool = numerics.INTERPRETED.value
+INTERPRETED: bool = intrinsics.INTERPRETED.value
+READS_DEVICE_COUNT = True
 
 __all__ = [
     "INTERPRETED",

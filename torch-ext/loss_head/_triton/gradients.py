@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .._primitives import Block, Terms, top_tolerance
-from .numerics import LN2, LOG2E, UNDERFLOW, narrow, split_columns, times_slope
+from .intrinsics import fast_log2, narrow
+from .numerics import LN2, LOG2E, UNDERFLOW, split_columns, times_slope
 from .projection import project
 from .tiles import launch, rows_per_program
 
@@ -76,7 +77,7 @@ def exps_to_gradient_kernel(
     offsets, mask = numbers.to(tl.int64)[:, None] * pitch + columns, exists[:, None] & (columns < pitch)
 
     lifted = tl.load(exps + offsets, mask, 0.0).to(tl.float32) * _column(lift, numbers, exists)
-    bits = tl.log2(lifted)
+    bits = fast_log2(lifted)
     values = _combine(lifted, tl.where(bits > tolerance * -LOG2E, 0.0, bits), terms, numbers, exists)
     values = _with_target(values, tl.load(targets + numbers, exists, -1) - col, terms, numbers, exists)
     tl.store(out + offsets, narrow(values, out.dtype.element_ty), mask)

@@ -13,10 +13,11 @@ from torch import Tensor
 from .._primitives import Logits, Terms
 from .._table import Wanted
 from .gradients import gradient_epilogue
+from .intrinsics import narrow
 from .layout import EARLIER, IGNORED, TARGET, WANT_TOP1
-from .numerics import LOG2E, NEG_INF, narrow, row_sums, to_levels
+from .numerics import LOG2E, NEG_INF, row_sums, to_levels
 from .projection import Place
-from .tiles import launch
+from .tiles import constant, launch
 from .totals import merge, rebase, store_totals, summarise
 
 _LANES, _STEPS, _SCORE_WARPS = 1024, 8, 4
@@ -42,7 +43,7 @@ def _rows_of(values: Tensor) -> _Rows:
         steps = torch.arange(size, device=values.device) * (stride // unit)
         starts = steps if starts is None else (starts[:, None] + steps).flatten()
     assert starts is not None
-    return _Rows(values, starts, values.stride(-1), tl.constexpr(unit))
+    return _Rows(values, starts, values.stride(-1), constant(unit))
 
 
 @triton.jit
@@ -94,7 +95,9 @@ def score_logits_kernel(
                 earlier = tl.max(tl.where(steps < to_target[:, None], levels, NEG_INF), 1)
                 tl.store(table + EARLIER * pitch, tl.max(tl.maximum(earlier, totals[0])))
             levels = tl.where(is_target, NEG_INF, levels)
-        more, _ = summarise(levels, tl.sum((exists & ~is_target).to(tl.int32), 1), gain, per_column, WANTED)
+        more, _ = summarise(
+            levels, tl.max(levels, 1), tl.sum((exists & ~is_target).to(tl.int32), 1), gain, per_column, WANTED
+        )
         totals = merge(totals, more, gain, WANTED)
 
     top = tl.max(totals[0])

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from .. import _table
+from .intrinsics import reciprocal
 
-INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2.0))
 LOWEST = tl.constexpr(_table.LOWEST)
@@ -23,7 +23,7 @@ def to_levels(raw: tl.tensor, squash: tl.tensor) -> tl.tensor:
     if squash is not None:
         x = raw * squash
         decay = tl.exp2(tl.abs(x) * (-2.0 * LOG2E))
-        far = (1.0 - decay) / (1.0 + decay)
+        far = (1.0 - decay) * reciprocal(1.0 + decay)
         # Near 0 that quotient cancels, and a large cap would magnify the error.
         xx = x * x
         series = tl.fma(tl.fma(tl.fma(xx, 62.0 / 2835.0, -17.0 / 315.0), xx, 2.0 / 15.0), xx, -1.0 / 3.0)
@@ -40,18 +40,6 @@ def times_slope(values: tl.tensor, levels: tl.tensor, squash: tl.tensor) -> tl.t
 
 
 @triton.jit
-def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Rounds FP32 to the nearest `dtype`. The interpreter's own cast to bf16 truncates."""
-    if INTERPRETED and dtype == tl.bfloat16:
-        bits = values.to(tl.uint32, bitcast=True)
-        rounded = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-        result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        result = values.to(dtype)
-    return result
-
-
-@triton.jit
 def row_sums(values: tl.tensor) -> tl.tensor:
     """Sums axis 1 by folding it in half. Unlike `tl.sum`'s, the order does not depend on the compiler's layout."""
     for _ in tl.static_range(16):
@@ -65,14 +53,6 @@ def log1p(x: tl.tensor) -> tl.tensor:
     # The rounding of 1 + x cancels between the logarithm and the divisor.
     total = 1.0 + x
     return tl.where(total == 1.0, x, tl.log(total) * (x / (total - 1.0)))
-
-
-@triton.jit
-def saturate(x: tl.tensor) -> tl.tensor:
-    """Clamps to [0, 1] and sends NaN to 0: a modifier on NVIDIA's arithmetic, cheaper than a maximum."""
-    if INTERPRETED:
-        x = tl.where(x == x, x, 0.0)
-    return tl.minimum(tl.maximum(x, 0.0), 1.0)
 
 
 @triton.jit

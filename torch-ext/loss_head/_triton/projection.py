@@ -13,8 +13,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._primitives import Block
 from .._table import round_up
-from .numerics import INTERPRETED, narrow, to_levels
-from .tiles import choose_tile, fits_descriptor, launch, processor
+from .intrinsics import INTERPRETED, narrow, settled
+from .numerics import to_levels
+from .tiles import choose_tile, constant, fits_descriptor, launch, processor
 
 
 class Place(NamedTuple):
@@ -91,7 +92,7 @@ def _store(
         tl.store(addresses, narrow(values, out.dtype.element_ty), place.in_block[:, None] & (columns < strides.out))
 
 
-@triton.jit(do_not_specialize=["rows", "cols", "first"])
+@triton.jit(do_not_specialize=["rows", "cols", "first", "first_row"])
 def project_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -99,10 +100,12 @@ def project_kernel(
     bias: tl.tensor,
     targets: tl.tensor,
     tripped: tl.tensor,
+    count: tl.tensor,
     strides: tl.tuple,
     rows: tl.int32,
     cols: tl.int32,
     first: tl.int32,
+    first_row: tl.int32,
     width: tl.int32,
     gain: tl.float32,
     squash: tl.tensor,
@@ -111,6 +114,8 @@ def project_kernel(
     TILE: tl.tuple,
 ) -> None:
     tl.assume(width > 0)
+    if count is not None:
+        rows = tl.minimum(rows, tl.load(count) - first_row)
     row_tiles, col_tiles = tl.cdiv(rows, TILE.rows), tl.cdiv(cols, TILE.cols)
     step = tl.num_programs(0)
     # A counter of its own unties the epilogue from the next tile's loads, which can then start before it.
@@ -131,11 +136,7 @@ def project_kernel(
             if bias is not None:
                 columns = col + tl.arange(0, TILE.cols)
                 raw += tl.load(bias + columns, columns < cols, 0.0)[None, :]
-            elif TILE.descriptors and not INTERPRETED:
-                # Costs no instruction. If the accumulator itself is used inside a branch, Triton puts its wait for the
-                # tensor cores there, and ptxas then serialises every MMA of the main loop.
-                raw = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [raw], tl.float32, False, 1)
-            values = EPILOGUE(to_levels(raw, squash), place, gain, squash, state)
+            values = EPILOGUE(to_levels(settled(raw), squash), place, gain, squash, state)
             if out is not None:
                 _store(out, strides, values, place, row, col, TILE)
 
@@ -197,11 +198,11 @@ def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped
     launch(
         project_kernel,
         programs,
-        *(*operands, block.bias, block.targets, tripped, strides),
-        *(rows, cols, block.first, width),
+        *(*operands, block.bias, block.targets, tripped, block.device_count, strides),
+        *(rows, cols, block.first, block.first_row, width),
         *(block.transform.gain * math.log2(math.e), block.transform.squash, state),
         EPILOGUE=epilogue,
-        TILE=_TileConstants(*map(tl.constexpr, constants)),
+        TILE=_TileConstants(*map(constant, constants)),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

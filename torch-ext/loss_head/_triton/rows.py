@@ -11,7 +11,8 @@ from torch import Tensor
 from .. import _table
 from .._primitives import Block, TargetRows
 from .._table import Row
-from .numerics import LOWEST, narrow, to_levels
+from .intrinsics import narrow
+from .numerics import LOWEST, to_levels
 from .tiles import launch, rows_per_program
 
 _DOT_SLACK = tl.constexpr(_table.DOT_SLACK)

@@ -14,13 +14,15 @@ from .. import _table
 from .._primitives import Block, Terms
 from .._table import Row, Wanted, token_pitch
 from .gradients import gradient_epilogue
+from .intrinsics import INTERPRETED
 from .layout import EARLIER, REF, TARGET, WANT_TOP1
 from .numerics import LOG2E, LOWEST, NEG_INF, split_columns, times_slope
 from .projection import project
-from .tiles import choose_tile, launch
+from .tiles import choose_tile, constant, launch
 from .totals import load_totals, merge, store_totals, summarise
 
 _SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
+_LOADS_IN_FLIGHT = 96
 
 
 class _Sinks(NamedTuple):
@@ -47,16 +49,23 @@ def _statistics_epilogue(
     if place.width < levels.shape[1]:
         levels = tl.where(coarse < place.width - fine, levels, NEG_INF)
     has_target = (place.targets >= 0) & (place.targets < levels.shape[1])
-    if tl.max(has_target.to(tl.int32)) != 0:
+    any_target = tl.max(has_target.to(tl.int32)) != 0
+    level = tl.zeros((levels.shape[0],), tl.float32)
+    if any_target:
         is_target = coarse == place.targets[:, None] - fine
-        tl.store(table + TARGET * sinks.table_pitch, tl.sum(tl.where(is_target, levels, 0.0), 1), has_target)
-        if WANT_TOP1 & sinks.wanted:
-            earlier = tl.max(tl.where(coarse < place.targets[:, None] - fine, levels, NEG_INF), 1)
-            tl.store(table + EARLIER * sinks.table_pitch, earlier, has_target)
+        level = tl.sum(tl.where(is_target, levels, 0.0), 1)
+        tl.store(table + TARGET * sinks.table_pitch, level, has_target)
         levels = tl.where(is_target, NEG_INF, levels)
+    top = tl.max(levels, 1)
+    if WANT_TOP1 & sinks.wanted:
+        # Which side of the target its tile's other columns lie on matters only in a tie.
+        if any_target:
+            if tl.max((has_target & (top == level)).to(tl.int32)) != 0:
+                earlier = tl.max(tl.where(coarse < place.targets[:, None] - fine, levels, NEG_INF), 1)
+                tl.store(table + EARLIER * sinks.table_pitch, earlier, has_target)
 
     count = tl.minimum(place.width, levels.shape[1]) - has_target.to(tl.int32)
-    totals, exps = summarise(levels, count, gain, sinks.per_column, sinks.wanted)
+    totals, exps = summarise(levels, top, count, gain, sinks.per_column, sinks.wanted)
     partials = sinks.partials + place.col_tile.to(tl.int64) * sinks.totals * sinks.pitch + place.rows
     store_totals(partials, sinks.pitch, place.in_block, totals, sinks.wanted)
     if sinks.exponentials:
@@ -97,32 +106,41 @@ def _guard(
         tl.store(table + REF * sinks.table_pitch, peak, unsafe)
 
 
-@triton.jit(do_not_specialize=["rows", "col_tiles", "first"])
+@triton.jit(do_not_specialize=["rows", "col_tiles", "first", "first_row"])
 def merge_kernel(
     sinks: tl.tuple,
     targets: tl.tensor,
     tripped: tl.tensor,
     summed: tl.tensor,
+    count: tl.tensor,
     rows: tl.int32,
     col_tiles: tl.int32,
     first: tl.int32,
+    first_row: tl.int32,
     width: tl.int32,
     gain: tl.float32,
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
+    BATCH: tl.constexpr,
 ) -> None:
     """Merges one tile after another, so the bits are the same wherever the blocks were cut."""
     numbers = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    exists, table, partials = numbers < rows, sinks.table + numbers, sinks.partials + numbers
+    exists = numbers < tl.minimum(rows, tl.load(count) - first_row)
+    table, partials = sinks.table + numbers, sinks.partials + numbers
     totals = load_totals(table, sinks.table_pitch, exists, sinks.wanted)
     targets_here = tl.load(targets + numbers, exists, -1) - first
     target_tile = tl.where(targets_here < 0, -1, targets_here // TILE_COLS)
     earlier = tl.load(table + EARLIER * sinks.table_pitch, exists, 0.0)
-    for col_tile in tl.range(col_tiles, loop_unroll_factor=16):
-        if WANT_TOP1 & sinks.wanted:
-            earlier = tl.where(target_tile == col_tile, tl.maximum(earlier, totals[0]), earlier)
-        totals = merge(totals, load_totals(partials, sinks.pitch, exists, sinks.wanted), gain, sinks.wanted)
-        partials += sinks.totals * sinks.pitch
+    for start in range(0, col_tiles, BATCH):
+        # Loading a batch first pays memory's latency once. Past the end come empty totals, which change no bit.
+        batch = ()
+        for step in tl.static_range(BATCH):
+            batch += (load_totals(partials, sinks.pitch, exists & (start + step < col_tiles), sinks.wanted),)
+            partials += sinks.totals * sinks.pitch
+        for step in tl.static_range(BATCH):
+            if WANT_TOP1 & sinks.wanted:
+                earlier = tl.where(target_tile == start + step, tl.maximum(earlier, totals[0]), earlier)
+            totals = merge(totals, batch[step], gain, sinks.wanted)
     store_totals(table, sinks.table_pitch, exists, totals, sinks.wanted)
     tl.store(table + EARLIER * sinks.table_pitch, earlier, exists)
     if tripped is not None:
@@ -135,7 +153,7 @@ def score_block(
     tile, (rows, width) = choose_tile(block.weight), block.hidden.shape
     row_tiles, col_tiles = math.ceil(rows / tile.rows), math.ceil(len(block.weight) / tile.cols)
     partials = table.new_empty(col_tiles, wanted.totals, token_pitch(rows))
-    constants = map(tl.constexpr, (wanted.totals, wanted.value, exps is not None))
+    constants = map(constant, (wanted.totals, wanted.value, exps is not None))
     sinks = _Sinks(table, table.stride(0), partials, partials.shape[2], 1 / block.vocab, *constants)
     project(block, _statistics_epilogue, sinks, exps)
 
@@ -144,9 +162,11 @@ def score_block(
     launch(
         merge_kernel,
         row_tiles,
-        *(sinks, block.targets, tripped, summed, rows, col_tiles, block.first, width, gain),
+        *(sinks, block.targets, tripped, summed, block.device_count),
+        *(rows, col_tiles, block.first, block.first_row, width, gain),
         TILE_ROWS=tile.rows,
         TILE_COLS=tile.cols,
+        BATCH=2 if INTERPRETED else _LOADS_IN_FLIGHT // wanted.totals,
         num_warps=tile.rows // 64 if torch.version.hip else tile.rows // 32,
     )
     if exps is not None:

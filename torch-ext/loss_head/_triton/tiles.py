@@ -6,9 +6,10 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
-from .numerics import INTERPRETED
+from .intrinsics import INTERPRETED
 
 
 class Tile(NamedTuple):
@@ -67,6 +68,12 @@ def choose_tile(weight: Tensor) -> Tile:
 
 def parallel_tiles(weight: Tensor) -> int:
     return processor(weight.device).multiprocessors if choose_tile(weight).descriptors else 1
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def constant(value: int) -> tl.constexpr:
+    """The same object each time: a launch then finds its kernel by identity, without constexpr's slow equality."""
+    return tl.constexpr(value)
 
 
 def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:

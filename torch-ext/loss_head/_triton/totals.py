@@ -5,23 +5,22 @@
 
 from __future__ import annotations
 
-
 import triton
 import triton.language as tl
 
+from .intrinsics import saturate
 from .layout import DEPTH, MASS, MOMENT, SHARE, SQUARES, TOP, WANT_ENTROPY, WANT_MEAN, WANT_SQUARES
-from .numerics import LN2, LOWEST, NEG_INF, UNDERFLOW, row_sums, saturate
+from .numerics import LN2, LOWEST, NEG_INF, UNDERFLOW, row_sums
 
 
 @triton.jit
 def summarise(
-    levels: tl.tensor, count: tl.tensor, gain: tl.tensor, per_column: tl.tensor, WANTED: tl.constexpr
+    levels: tl.tensor, top: tl.tensor, count: tl.tensor, gain: tl.tensor, per_column: tl.tensor, WANTED: tl.constexpr
 ) -> tl.tuple:
-    """The totals of each row, and its exponentials about its own top.
+    """The totals of each row, and its exponentials about `top`, which is at least its maximum.
 
     Each row has `count` entries that are others. The rest must be -inf.
     """
-    top = tl.max(levels, 1)
     gaps = levels - tl.maximum(top, LOWEST)[:, None]
     exponents = gaps * gain
     exps = tl.exp2(exponents)
@@ -66,7 +65,7 @@ def merge(left: tl.tuple, right: tl.tuple, gain: tl.tensor, WANTED: tl.constexpr
 
 @triton.jit
 def load_totals(source: tl.tensor, pitch: tl.tensor, mask: tl.tensor, WANTED: tl.constexpr) -> tl.tuple:
-    top, mass = tl.load(source + TOP * pitch, mask, 0.0), tl.load(source + MASS * pitch, mask, 0.0)
+    top, mass = tl.load(source + TOP * pitch, mask, NEG_INF), tl.load(source + MASS * pitch, mask, 0.0)
     moment = tl.zeros_like(top)
     squares, depth, share = moment, moment, moment
     if WANT_ENTROPY & WANTED:

@@ -1,0 +1,62 @@
+"""The few operations that are spelled differently for NVIDIA, for other GPUs and for the interpreter."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+NVIDIA = tl.constexpr(torch.version.cuda is not None and not INTERPRETED.value)
+
+
+@triton.jit
+def fast_log2(x: tl.tensor) -> tl.tensor:
+    """Good to 2^-22, absolute. NVIDIA's `tl.log2` is a polynomial of some twenty instructions."""
+    if NVIDIA:
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        result = tl.log2(x)
+    return result
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Good to 1 ulp, for x near 1: it skips a division's range checks."""
+    if NVIDIA:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        result = 1.0 / x
+    return result
+
+
+@triton.jit
+def settled(accumulator: tl.tensor) -> tl.tensor:
+    """The same values, at no cost, as the accumulator's one use.
+
+    If the accumulator itself is used inside a branch, Triton puts a wait for the tensor cores there, and ptxas then
+    serialises every MMA of the main loop.
+    """
+    if NVIDIA:
+        accumulator = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [accumulator], tl.float32, False, 1)
+    return accumulator
+
+
+@triton.jit
+def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds FP32 to the nearest `dtype`. The interpreter's own cast to bf16 truncates."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = values.to(dtype)
+    return result
+
+
+@triton.jit
+def saturate(x: tl.tensor) -> tl.tensor:
+    """Clamps to [0, 1] and sends NaN to 0: a modifier on NVIDIA's arithmetic, cheaper than a maximum."""
+    if INTERPRETED:
+        x = tl.where(x == x, x, 0.0)
+    return tl.minimum(tl.maximum(x, 0.0), 1.0)
