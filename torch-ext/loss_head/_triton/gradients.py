@@ -11,7 +11,7 @@ from torch import Tensor
 from .._primitives import Block, Terms, top_tolerance
 from .intrinsics import fast_log2, narrow
 from .numerics import LN2, LOG2E, UNDERFLOW, split_columns, times_slope
-from .projection import project
+from .projection import column_parts, project, store_part
 from .tiles import launch, rows_per_program
 
 _PASS_ROWS, _PASS_COLS = rows_per_program(4), 1024
@@ -45,12 +45,35 @@ def _with_target(
 
 
 @triton.jit
-def gradient_epilogue(
-    levels: tl.tensor, place: tl.tuple, gain: tl.tensor, squash: tl.tensor, terms: tl.tuple
+def gradient_of(
+    levels: tl.tensor,
+    targets: tl.tensor,
+    rows: tl.tensor,
+    exists: tl.tensor,
+    gain: tl.tensor,
+    squash: tl.tensor,
+    terms: tl.tuple,
 ) -> tl.tensor:
-    bits = (levels - _column(terms.ref, place.rows, place.in_block)) * gain
-    values = times_slope(_combine(tl.exp2(bits), bits, terms, place.rows, place.in_block), levels, squash)
-    return _with_target(values, place.targets, terms, place.rows, place.in_block)
+    bits = (levels - _column(terms.ref, rows, exists)) * gain
+    values = times_slope(_combine(tl.exp2(bits), bits, terms, rows, exists), levels, squash)
+    return _with_target(values, targets, terms, rows, exists)
+
+
+@triton.jit
+def gradient_epilogue(
+    levels: tl.tensor,
+    place: tl.tuple,
+    out: tl.tensor,
+    gain: tl.tensor,
+    squash: tl.tensor,
+    terms: tl.tuple,
+    TILE: tl.tuple,
+) -> None:
+    parts = column_parts(
+        gradient_of(levels, place.targets, place.rows, place.in_block, gain, squash, terms), TILE.parts
+    )
+    for part in tl.static_range(TILE.parts):
+        store_part(out, parts[part], place, part * parts[0].shape[1], TILE)
 
 
 def project_gradient(block: Block, terms: Terms, out: Tensor) -> None:

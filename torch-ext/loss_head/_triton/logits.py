@@ -12,13 +12,12 @@ from torch import Tensor
 
 from .._primitives import Logits, Terms
 from .._table import Wanted
-from .gradients import gradient_epilogue
+from .gradients import gradient_of
 from .intrinsics import narrow
 from .layout import EARLIER, IGNORED, TARGET, WANT_TOP1
 from .numerics import LOG2E, NEG_INF, row_sums, to_levels
-from .projection import Place
 from .tiles import constant, launch
-from .totals import merge, rebase, store_totals, summarise
+from .totals import empty, merge, rebase, store_totals, summarise
 
 _LANES, _STEPS, _SCORE_WARPS = 1024, 8, 4
 _GRADIENT_COLS, _GRADIENT_WARPS = 4096, 4
@@ -76,8 +75,7 @@ def score_logits_kernel(
     table += row
     lanes, steps = tl.arange(0, LANES), tl.arange(0, STEPS)[None, :] * LANES
     addresses = _addresses(logits, row, lanes[:, None] + steps)
-    zeros = tl.zeros((LANES,), tl.float32)
-    totals = (zeros + NEG_INF, zeros, zeros, zeros, zeros, zeros)
+    totals = empty(tl.full((LANES,), NEG_INF, tl.float32))
 
     for start in range(0, tl.where(target == IGNORED, 0, vocab), LANES * STEPS):
         # Comparing the constant steps with a bound for each lane spares registers for the column numbers.
@@ -95,13 +93,13 @@ def score_logits_kernel(
                 earlier = tl.max(tl.where(steps < to_target[:, None], levels, NEG_INF), 1)
                 tl.store(table + EARLIER * pitch, tl.max(tl.maximum(earlier, totals[0])))
             levels = tl.where(is_target, NEG_INF, levels)
-        more, _ = summarise(
+        more, _exps = summarise(
             levels, tl.max(levels, 1), tl.sum((exists & ~is_target).to(tl.int32), 1), gain, per_column, WANTED
         )
         totals = merge(totals, more, gain, WANTED)
 
     top = tl.max(totals[0])
-    mass, moment, squares, depth, share = rebase(totals, top, gain, WANTED)
+    _, mass, moment, squares, depth, share = rebase(totals, top, gain, WANTED)
     sums = (
         _across_lanes(mass),
         _across_lanes(moment),
@@ -146,8 +144,8 @@ def logits_gradient_kernel(
     levels = to_levels(tl.load(_addresses(logits, row, columns), scored, 0.0).to(tl.float32), squash)
 
     one = tl.zeros((1,), tl.int32)
-    place = Place(one + row, one == 0, col_tile, one + (target - col_tile * COLS), cols - col_tile * COLS)
-    values = tl.where(scored, gradient_epilogue(levels, place, gain, squash, terms), 0.0)
+    values = gradient_of(levels, one + (target - col_tile * COLS), one + row, one == 0, gain, squash, terms)
+    values = tl.where(scored, values, 0.0)
     tl.store(_addresses(out, row, columns), narrow(values, out.base.dtype.element_ty), columns < cols)
 
 

@@ -21,11 +21,13 @@ from .tiles import choose_tile, constant, fits_descriptor, launch, processor
 class Place(NamedTuple):
     """Where a tile lies, for its epilogue."""
 
-    rows: Any  # the block's row numbers
-    in_block: Any  # which of them exist
-    col_tile: Any
-    targets: Any  # counted from the tile's first column
-    width: Any  # the block's columns from there on
+    row: Any  # its first row and column in the block
+    col: Any
+    rows: Any  # all of its row numbers
+    in_block: Any  # which of those exist
+    targets: Any  # counted from `col`
+    width: Any  # the block's columns from `col` on
+    out_pitch: Any
 
 
 @triton.jit
@@ -70,26 +72,29 @@ def _main_loop(
 
 
 @triton.jit
-def _store(
-    out: tl.tensor,
-    strides: tl.tuple,
-    values: tl.tensor,
-    place: tl.tuple,
-    row: tl.tensor,
-    col: tl.tensor,
-    TILE: tl.tuple,
-) -> None:
+def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """A tile is stored in parts, since staging all of it would cost the main loop one of its stages."""
+    if PARTS == 1:
+        parts = (tile,)
+    elif PARTS == 2:
+        parts = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+    else:
+        even, odd = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, 2, tile.shape[1] // 4)), (0, 3, 1, 2)))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        parts = (first, second, third, fourth)
+    return parts
+
+
+@triton.jit
+def store_part(out: tl.tensor, values: tl.tensor, place: tl.tuple, offset: tl.tensor, TILE: tl.tuple) -> None:
     """Writes through the padding of `out`'s rows, which keeps the stores wide."""
     if TILE.descriptors:
-        # In halves: staging a whole tile would cost the main loop one of its stages.
-        halves = tl.reshape(narrow(values, out.dtype), (TILE.rows, 2, TILE.cols // 2))
-        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
-        out.store([row, col], left)
-        out.store([row, col + TILE.cols // 2], right)
+        out.store([place.row, place.col + offset], narrow(values, out.dtype))
     else:
-        columns = col + tl.arange(0, TILE.cols)[None, :]
-        addresses = out + place.rows.to(tl.int64)[:, None] * strides.out + columns
-        tl.store(addresses, narrow(values, out.dtype.element_ty), place.in_block[:, None] & (columns < strides.out))
+        columns = place.col + offset + tl.arange(0, values.shape[1])[None, :]
+        addresses = out + place.rows.to(tl.int64)[:, None] * place.out_pitch + columns
+        tl.store(addresses, narrow(values, out.dtype.element_ty), place.in_block[:, None] & (columns < place.out_pitch))
 
 
 @triton.jit(do_not_specialize=["rows", "cols", "first", "first_row"])
@@ -132,20 +137,18 @@ def project_kernel(
             row, col = row_tile * TILE.rows, col_tile * TILE.cols
             numbers = row + tl.arange(0, TILE.rows)
             local_targets = tl.load(targets + numbers, numbers < rows, -1) - (first + col)
-            place = Place(numbers, numbers < rows, col_tile, local_targets, cols - col)
+            place = Place(row, col, numbers, numbers < rows, local_targets, cols - col, strides.out)
             if bias is not None:
                 columns = col + tl.arange(0, TILE.cols)
                 raw += tl.load(bias + columns, columns < cols, 0.0)[None, :]
-            values = EPILOGUE(to_levels(settled(raw), squash), place, gain, squash, state)
-            if out is not None:
-                _store(out, strides, values, place, row, col, TILE)
+            EPILOGUE(to_levels(settled(raw), squash), place, out, gain, squash, state, TILE)
 
 
 class _Strides(NamedTuple):
     hidden: int | None = None
     weight_row: int | None = None
     weight_col: int | None = None
-    out: int | None = None
+    out: int = 0
 
 
 class _TileConstants(NamedTuple):
@@ -153,6 +156,7 @@ class _TileConstants(NamedTuple):
     cols: tl.constexpr
     depth: tl.constexpr
     group: tl.constexpr
+    parts: tl.constexpr
     descriptors: tl.constexpr
     flatten: tl.constexpr
     tf32: tl.constexpr
@@ -175,7 +179,7 @@ def _aligned(hidden: Tensor) -> Tensor:
 
 
 def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped: Tensor | None = None) -> None:
-    """Runs `epilogue(levels, place, gain, squash, state)` on each tile, and stores what it returns in `out`.
+    """Runs `epilogue(levels, place, out, gain, squash, state, TILE)` on each tile.
 
     The epilogue's `gain` is in bits. With `tripped`, only the row tiles whose flag is set are projected.
     """
@@ -183,7 +187,7 @@ def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped
     (rows, width), cols = hidden.shape, len(weight)
     programs = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
     operands: tuple[Any, Any, Any] = (hidden, weight, out)
-    strides = _Strides(hidden.stride(0), *weight.stride(), None if out is None else out.stride(0))
+    strides = _Strides(hidden.stride(0), *weight.stride(), 0 if out is None else out.stride(0))
     if tile.descriptors:
         programs, strides = min(programs, processor(weight.device).multiprocessors), _Strides()
         operands = (
@@ -191,10 +195,10 @@ def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped
             TensorDescriptor.from_tensor(weight, [tile.cols, tile.depth]),
             None
             if out is None
-            else TensorDescriptor(out, [rows, out.stride(0)], out.stride(), [tile.rows, tile.cols // 2]),
+            else TensorDescriptor(out, [rows, out.stride(0)], out.stride(), [tile.rows, tile.cols // tile.parts]),
         )
     flatten, tf32 = tile.descriptors and tripped is None, weight.dtype == torch.float32 and _tf32_allowed(weight.device)
-    constants = (tile.rows, tile.cols, tile.depth, tile.group, tile.descriptors, flatten, tf32)
+    constants = (tile.rows, tile.cols, tile.depth, tile.group, tile.parts, tile.descriptors, flatten, tf32)
     launch(
         project_kernel,
         programs,

@@ -17,9 +17,9 @@ from .gradients import gradient_epilogue
 from .intrinsics import INTERPRETED
 from .layout import EARLIER, REF, TARGET, WANT_TOP1
 from .numerics import LOG2E, LOWEST, NEG_INF, split_columns, times_slope
-from .projection import project
+from .projection import column_parts, project, store_part
 from .tiles import choose_tile, constant, launch
-from .totals import load_totals, merge, store_totals, summarise
+from .totals import add, empty, load_totals, merge, store_totals, summarise
 
 _SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
 _LOADS_IN_FLIGHT = 96
@@ -33,16 +33,12 @@ class _Sinks(NamedTuple):
     per_column: float  # 1 / V
     totals: tl.constexpr
     wanted: tl.constexpr
-    exponentials: tl.constexpr
 
 
 @triton.jit
-def _statistics_epilogue(
-    levels: tl.tensor, place: tl.tuple, gain: tl.tensor, squash: tl.tensor, sinks: tl.tuple
-) -> tl.tensor:
+def _take_out_targets(levels: tl.tensor, place: tl.tuple, sinks: tl.tuple) -> tl.tuple:
+    """Records what the table needs of the targets. Returns the others' levels, with -inf elsewhere, and their top."""
     table = sinks.table + place.rows
-    if sinks.exponentials:
-        ref = tl.load(table + REF * sinks.table_pitch, place.in_block, 0.0)
     coarse, fine = split_columns(levels.shape[1])
 
     # Few tiles have an edge or a target, and masks cost as much as the statistics.
@@ -63,15 +59,36 @@ def _statistics_epilogue(
             if tl.max((has_target & (top == level)).to(tl.int32)) != 0:
                 earlier = tl.max(tl.where(coarse < place.targets[:, None] - fine, levels, NEG_INF), 1)
                 tl.store(table + EARLIER * sinks.table_pitch, earlier, has_target)
+    return levels, top
 
-    count = tl.minimum(place.width, levels.shape[1]) - has_target.to(tl.int32)
-    totals, exps = summarise(levels, top, count, gain, sinks.per_column, sinks.wanted)
-    partials = sinks.partials + place.col_tile.to(tl.int64) * sinks.totals * sinks.pitch + place.rows
+
+@triton.jit
+def _statistics_epilogue(
+    levels: tl.tensor,
+    place: tl.tuple,
+    exps_out: tl.tensor,
+    gain: tl.tensor,
+    squash: tl.tensor,
+    sinks: tl.tuple,
+    TILE: tl.tuple,
+) -> None:
+    if exps_out is not None:
+        ref = tl.load(sinks.table + place.rows + REF * sinks.table_pitch, place.in_block, 0.0)
+    levels, top = _take_out_targets(levels, place, sinks)
+    parts, totals = column_parts(levels, TILE.parts), empty(top)
+    COLS: tl.constexpr = TILE.cols // TILE.parts
+    for part in tl.static_range(TILE.parts):
+        # The branch keeps a part's arithmetic behind the store of the part before, which drains meanwhile.
+        if True if exps_out is None or part == 0 else place.width > part * COLS:
+            has_target = (place.targets >= part * COLS) & (place.targets < (part + 1) * COLS)
+            count = tl.minimum(tl.maximum(place.width - part * COLS, 0), COLS) - has_target.to(tl.int32)
+            more, exps = summarise(parts[part], top, count, gain, sinks.per_column, sinks.wanted)
+            if exps_out is not None:
+                exps *= tl.exp2((tl.maximum(top, LOWEST) - ref) * gain)[:, None]
+                store_part(exps_out, times_slope(exps, tl.maximum(parts[part], -1.0), squash), place, part * COLS, TILE)
+            totals = add(totals, more)
+    partials = sinks.partials + (place.col // TILE.cols).to(tl.int64) * sinks.totals * sinks.pitch + place.rows
     store_totals(partials, sinks.pitch, place.in_block, totals, sinks.wanted)
-    if sinks.exponentials:
-        exps *= tl.exp2((tl.maximum(totals[0], LOWEST) - ref) * gain)[:, None]
-        exps = times_slope(exps, tl.maximum(levels, -1.0), squash)
-    return exps
 
 
 @triton.jit
@@ -153,7 +170,7 @@ def score_block(
     tile, (rows, width) = choose_tile(block.weight), block.hidden.shape
     row_tiles, col_tiles = math.ceil(rows / tile.rows), math.ceil(len(block.weight) / tile.cols)
     partials = table.new_empty(col_tiles, wanted.totals, token_pitch(rows))
-    constants = map(constant, (wanted.totals, wanted.value, exps is not None))
+    constants = map(constant, (wanted.totals, wanted.value))
     sinks = _Sinks(table, table.stride(0), partials, partials.shape[2], 1 / block.vocab, *constants)
     project(block, _statistics_epilogue, sinks, exps)
 

@@ -42,7 +42,7 @@ def summarise(
 
 @triton.jit
 def rebase(totals: tl.tuple, new_top: tl.tensor, gain: tl.tensor, WANTED: tl.constexpr) -> tl.tuple:
-    """The same totals about a higher top. About the same top, sums of them are the totals of a union."""
+    """The same totals about a higher top."""
     top, mass, moment, squares, depth, share = totals
     drop = tl.maximum(top, LOWEST) - tl.maximum(new_top, LOWEST)
     shift = tl.maximum(drop * gain, -UNDERFLOW)
@@ -53,14 +53,25 @@ def rebase(totals: tl.tuple, new_top: tl.tensor, gain: tl.tensor, WANTED: tl.con
         squares *= decay * decay
     if WANT_MEAN & WANTED:
         depth += tl.where(share > 0, share * drop, 0.0)
-    return mass * decay, moment, squares, depth, share
+    return new_top, mass * decay, moment, squares, depth, share
+
+
+@triton.jit
+def empty(top: tl.tensor) -> tl.tuple:
+    zeros = tl.zeros_like(top)
+    return top, zeros, zeros, zeros, zeros, zeros
+
+
+@triton.jit
+def add(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    """The totals of a union, from totals about the same top."""
+    return a[0], a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4], a[5] + b[5]
 
 
 @triton.jit
 def merge(left: tl.tuple, right: tl.tuple, gain: tl.tensor, WANTED: tl.constexpr) -> tl.tuple:
     top = tl.maximum(left[0], right[0])
-    a, b = rebase(left, top, gain, WANTED), rebase(right, top, gain, WANTED)
-    return top, a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4]
+    return add(rebase(left, top, gain, WANTED), rebase(right, top, gain, WANTED))
 
 
 @triton.jit
