@@ -22,7 +22,6 @@ class Job:
     gradients: Literal["all", "hidden", "none"] = "all"
     entropy_gradient: bool = False
     budget: float | None = None
-    softcap: float | None = None
     ignore_half: bool = False
     spread: float = 3.0  # the logits' standard deviation
     labels: Literal["uniform", "sampled", "near-certain"] = "uniform"
@@ -130,8 +129,7 @@ def exact_answer(job: Job, inputs: Inputs) -> Answer:
     values, row_gradients = [], []
     for chunk, labels, grads in zip(*(value.split(1024) for value in (inputs.rows, inputs.labels, upstream))):
         chunk = chunk.detach().double().requires_grad_(job.gradients != "none")
-        logits = chunk if weight is None else chunk @ weight.T
-        log_p = (logits if job.softcap is None else job.softcap * torch.tanh(logits / job.softcap)).log_softmax(1)
+        log_p = (chunk if weight is None else chunk @ weight.T).log_softmax(1)
         logprobs = log_p.gather(1, labels.clamp_min(0)[:, None])[:, 0]
         values.append(logprobs.detach())
         if job.gradients != "none":

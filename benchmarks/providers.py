@@ -19,9 +19,7 @@ def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
         scores = loss_head.token_logprobs(inputs.rows, inputs.labels, backend=backend)
         return scores.logprobs, scores.entropy
     function = loss_head.linear_cross_entropy if job.task == "cross_entropy" else loss_head.linear_logprobs
-    result = function(
-        inputs.rows, inputs.weight, inputs.labels, memory_budget=job.budget, softcap=job.softcap, backend=backend
-    )
+    result = function(inputs.rows, inputs.weight, inputs.labels, memory_budget=job.budget, backend=backend)
     return (result.loss,) if isinstance(result, loss_head.CrossEntropy) else (result.logprobs, result.entropy)
 
 
@@ -36,8 +34,6 @@ def loss_head_torch(job: Job, inputs: Inputs) -> Entries:
 def _plain(job: Job, rows: Tensor, weight: Tensor | None, labels: Tensor) -> tuple[Tensor, ...]:
     """The usual way: bf16 logits, widened for the softmax. Its cross entropy has no metrics."""
     logits = (rows if weight is None else rows @ weight.T).float()
-    if job.softcap is not None:
-        logits = job.softcap * torch.tanh(logits / job.softcap)
     if job.task == "cross_entropy":
         return (torch.nn.functional.cross_entropy(logits, labels),)
     log_p = logits.log_softmax(1)
@@ -69,9 +65,7 @@ def trl(job: Job, inputs: Inputs) -> Entries:
         if job.ignore_half:  # Its trainers drop these rows before the call.
             hidden, labels = hidden[labels != -100], labels[labels != -100]
         outputs = ("entropy", "is_top1") if is_loss else ("entropy",)
-        scores = ChunkedLogProbFunction.apply(
-            hidden, inputs.weight, None, labels, 1.0, chunk, job.softcap, 1.0, outputs
-        )
+        scores = ChunkedLogProbFunction.apply(hidden, inputs.weight, None, labels, 1.0, chunk, None, 1.0, outputs)
         return (-scores[0].mean(),) if is_loss else scores[:2]
 
     return {"TRL": functools.partial(forward, 32768), "TRL, one chunk": functools.partial(forward, len(inputs.weight))}
@@ -81,11 +75,13 @@ def liger(job: Job, inputs: Inputs) -> Entries:
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
 
     def forward(sums: torch.dtype | None, chunk_multiple: int | None) -> tuple[Tensor, ...]:
-        options = (None, None, -100, 0.0, 0.0, "mean", job.softcap, False, sums, False, True, False)
-        larger_chunks = () if chunk_multiple is None else (None, None, chunk_multiple)
-        return LigerFusedLinearCrossEntropyFunction.apply(*inputs[:3], *options, *larger_chunks)[:1]
+        is_loss = job.task == "cross_entropy"
+        options = (None, None, -100, 0.0, 0.0, "mean" if is_loss else "none", None, False, sums, False, is_loss)
+        larger_chunks = () if chunk_multiple is None else (False, None, None, chunk_multiple)
+        loss = LigerFusedLinearCrossEntropyFunction.apply(*inputs[:3], *options, *larger_chunks)[0]
+        return (loss if is_loss else -loss,)
 
-    if job.task != "cross_entropy":
+    if inputs.weight is None or job.entropy_gradient:  # It has no entropy.
         return {}
     tuned = {f"Liger, FP32 sums, chunks x{size}": functools.partial(forward, torch.float32, size) for size in (8, 32)}
     return {"Liger": functools.partial(forward, None, None), **tuned}

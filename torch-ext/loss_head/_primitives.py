@@ -105,7 +105,7 @@ class Backend(Protocol):
         """How many tiles of the projection run at a time."""
 
     def choose_ref(self, block: Block, table: Tensor) -> None:
-        """Sets REF just under the target's level, or above every level for a token without a target.
+        """Sets REF to HEADROOM_NATS above a lower bound of the target's level, or above every level for a token without a target.
 
         `block` has all the columns.
         """

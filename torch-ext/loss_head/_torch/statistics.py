@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._primitives import Block, Logits
-from .._table import DOT_SLACK, LOWEST, SAFE_NATS, UNDERFLOW, Row, Wanted
+from .._table import DOT_SLACK, HEADROOM_NATS, LOWEST, SAFE_NATS, UNDERFLOW, Row, Wanted
 from .slabs import column_numbers, logits_slabs, projected_levels, row_spans, slab_spans, times_slope, to_levels
 
 
@@ -24,7 +24,8 @@ def choose_ref(block: Block, table: Tensor) -> None:
         raw = products.sum(1) - DOT_SLACK * products.abs_().sum(1)
         if block.bias is not None:
             raw += block.bias[columns]
-        table[Row.REF, rows] = to_levels(raw, block.transform).clamp_min_(LOWEST).masked_fill_(targets < 0, -LOWEST)
+        ref = to_levels(raw, block.transform) + HEADROOM_NATS / block.transform.gain
+        table[Row.REF, rows] = ref.clamp_(LOWEST, -LOWEST).masked_fill_(targets < 0, -LOWEST)
 
 
 def _merge(

@@ -76,9 +76,8 @@ def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
     """A tile is stored in parts, since staging all of it would cost the main loop one of its stages."""
     if PARTS == 1:
         parts = (tile,)
-    elif PARTS == 2:
-        parts = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
     else:
+        tl.static_assert(PARTS == 4)
         even, odd = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, 2, tile.shape[1] // 4)), (0, 3, 1, 2)))
         first, third = tl.split(even)
         second, fourth = tl.split(odd)

@@ -39,6 +39,7 @@ def choose_ref_kernel(
     rows: tl.int32,
     width: tl.int32,
     squash: tl.tensor,
+    headroom: tl.float32,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
@@ -55,7 +56,8 @@ def choose_ref_kernel(
     raw = tl.sum(lower_bounds, 1)
     if bias is not None:
         raw += tl.load(bias + columns, columns >= 0, 0.0)
-    tl.store(ref + numbers, tl.where(columns >= 0, tl.maximum(to_levels(raw, squash), LOWEST), -LOWEST), numbers < rows)
+    level = tl.minimum(tl.maximum(to_levels(raw, squash) + headroom, LOWEST), -LOWEST)
+    tl.store(ref + numbers, tl.where(columns >= 0, level, -LOWEST), numbers < rows)
 
 
 def choose_ref(block: Block, table: Tensor) -> None:
@@ -64,7 +66,7 @@ def choose_ref(block: Block, table: Tensor) -> None:
         choose_ref_kernel,
         math.ceil(rows / _ROWS),
         *(block.hidden, block.weight, block.weight.stride(), block.bias, block.targets, table[Row.REF]),
-        *(rows, width, block.transform.squash),
+        *(rows, width, block.transform.squash, _table.HEADROOM_NATS / block.transform.gain),
         ROWS=_ROWS,
         COLS=_COLS,
     )

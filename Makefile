@@ -1,0 +1,34 @@
+# Each target makes its own environment in $(VENV). ARGS goes to the program that it runs.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?= torch==2.13.0
+ARGS ?=
+
+BIN := $(VENV)/bin
+installed = $(VENV)/installed-$(1)
+
+.PHONY: demo test lint bench build
+
+demo: $(call installed,demo)
+	$(BIN)/python examples/quickstart.py $(ARGS)
+
+test: $(call installed,test)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(call installed,lint)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(call installed,bench)
+	$(BIN)/python benchmarks/race.py $(ARGS)
+
+build: $(call installed,build)
+	$(BIN)/python tools/build_variants.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(call installed,%): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[$*]'
+	touch $@
