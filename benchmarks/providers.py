@@ -15,12 +15,15 @@ Entries = dict[str, Forward]
 
 
 def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
-    if inputs.weight is None:
-        scores = loss_head.token_logprobs(inputs.rows, inputs.labels, backend=backend)
-        return scores.logprobs, scores.entropy
-    function = loss_head.linear_cross_entropy if job.task == "cross_entropy" else loss_head.linear_logprobs
-    result = function(inputs.rows, inputs.weight, inputs.labels, memory_budget=job.budget, backend=backend)
-    return (result.loss,) if isinstance(result, loss_head.CrossEntropy) else (result.logprobs, result.entropy)
+    rows, weight, labels = inputs[:3]
+    if weight is None:
+        scores = loss_head.token_logprobs(rows, labels, backend=backend)
+    elif job.task == "logprobs":
+        scores = loss_head.linear_logprobs(rows, weight, labels, memory_budget=job.budget, backend=backend)
+    else:
+        return (loss_head.linear_cross_entropy(rows, weight, labels, memory_budget=job.budget, backend=backend).loss,)
+    assert scores.entropy is not None
+    return scores.logprobs, scores.entropy
 
 
 def loss_head_triton(job: Job, inputs: Inputs) -> Entries:

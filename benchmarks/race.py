@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=jobs.JOBS, metavar="JOB", help=f"any of: {', '.join(jobs.JOBS)}")
     parser.add_argument("--providers", nargs="+", choices=providers.PROVIDERS, default=default_providers)
     parser.add_argument("--head", type=Path, help="race on a file from examples/quickstart.py --save-head")
-    parser.add_argument("--rounds", type=int, default=5, help="the median is over this many turns (default: 5)")
+    parser.add_argument("--rounds", type=int, default=7, help="the median is over this many turns (default: 7)")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {arguments.rounds}")

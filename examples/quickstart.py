@@ -38,7 +38,7 @@ def with_loss_head(hidden: Tensor, head: Head, labels: Tensor) -> Metrics:
 def with_plain_torch(hidden: Tensor, head: Head, labels: Tensor) -> Metrics:
     wide = torch.promote_types(hidden.dtype, torch.float32)
     if hidden.is_cpu:  # Most CPUs have no fast bf16 GEMM. This one rounds at the same places.
-        logits = F.linear(hidden.to(wide), *(value if value is None else value.to(wide) for value in head))
+        logits = F.linear(hidden.to(wide), head.weight.to(wide), None if head.bias is None else head.bias.to(wide))
     else:
         logits = F.linear(hidden, *head)
     log_p = logits.to(hidden.dtype).to(wide).flatten(0, 1).log_softmax(-1)

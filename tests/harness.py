@@ -110,6 +110,7 @@ def compare(name, inputs, differentiate=None, *, atol=1e-4, error=None, **option
     """
     before = {key: value.detach().clone() for key, value in inputs.items() if torch.is_tensor(value)}
     result = getattr(loss_head, name)(**inputs, **options)
+    assert all(getattr(result, output) is not None for output in options.get("outputs", ["entropy"]))
     upstream = differentiate or ("loss" if name == "linear_cross_entropy" else "logprobs",)
     if not isinstance(upstream, dict):
         upstream = {key: randn(*getattr(result, key).shape) for key in upstream}

@@ -114,6 +114,23 @@ def test_outputs_edited_in_place(backend, name):
     assert_gradients(gradients(result, upstream, inputs), expect(name, inputs, doubled, **options)[1], inputs)
 
 
+def test_second_backward_under_hooks_that_copy_small_tensors(backend):
+    inputs, upstream = head(), {"entropy": randn(150)}
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: t.clone() if t.numel() < 10_000 else t):
+        scores = loss_head.linear_logprobs(**inputs, backend=backend)
+    for _ in range(2):
+        actual = gradients(scores, upstream, inputs, retain_graph=True)
+        assert_gradients(actual, expect(LOGPROBS, inputs, upstream)[1], inputs)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_gradient_that_vmap_hides_raises():
+    hidden, weight, labels = head(tokens=(2, 4)).values()
+    logprobs = torch.vmap(lambda x, y: loss_head.linear_logprobs(x, weight, y).logprobs)(hidden, labels)
+    with pytest.raises(RuntimeError, match="hidden needs a gradient"):
+        logprobs.sum().backward()
+
+
 def test_inputs_edited_before_backward_raise(backend):
     inputs = head(tokens=4)
     loss = loss_head.linear_cross_entropy(**inputs, backend=backend).loss

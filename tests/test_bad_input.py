@@ -4,6 +4,7 @@ import math
 
 import loss_head
 import pytest
+import torch
 from harness import ALL_OUTPUTS, DEVICE, gradients, head, logits, randn, tensor
 from loss_head import _logits_op, _tokens
 
@@ -49,6 +50,8 @@ MISTAKES = [
     ((CE,), "label_smoothing", 1.5, ValueError, "between 0 and 1"),
     ((CE,), "z_loss", -1e-4, ValueError, "not negative"),
     ((CE,), "token_weights", randn(3), ValueError, r"got \[3\]"),
+    ((CE,), "num_items_in_batch", torch.tensor(-2), ValueError, "got -2"),
+    (FUNCTIONS, "temperature", 1e-40, ValueError, "got 1e-40"),
     ((CE,), "num_items_in_batch", -2, ValueError, "got -2"),
     ((CE,), "num_items_in_batch", tensor([1, 2]), ValueError, "one number"),
 ]

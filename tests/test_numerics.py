@@ -189,6 +189,12 @@ def test_entropy_gradient_when_another_token_is_certain(on_rows):
     on_rows(rows, [0] * 8, ("entropy",), error=1e-2)
 
 
+@pytest.mark.parametrize("spread", [0.005, 0.1, 0.7])
+@pytest.mark.parametrize("size", [None, ONE_TILE])
+def test_entropy_gradient_of_a_nearly_uniform_distribution(backend, spread, size):
+    compare(LOGPROBS, head(width=128, spread=spread, ignored=0.1), ("entropy",), backend=backend, memory_budget=size)
+
+
 def test_the_row_scale_may_cancel(on_rows):
     """logprobs + logsumexp is the target's logit, whose gradient is one-hot."""
     ones = torch.ones(3, device=DEVICE)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, ONE_CHUNK, ONE_TILE, TWO_BLOCKS, budget, compare, head
 from loss_head import _backend, _backward, _forward, _head
+from loss_head._primitives import Terms
 
 DTYPES = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 LOGPROBS, CE = "linear_logprobs", "linear_cross_entropy"
@@ -18,8 +19,10 @@ def gemms(backend, monkeypatch):
     """Counts multiply-adds on their way to the real primitives. Products with one column, for dbias, are left out."""
     counted = []
 
-    def projected(block, *_):
+    def projected(block, *rest):
         rows, width = block.hidden.shape
+        if isinstance(rest[0], Terms) and rest[2] is not None and not rest[2].any():
+            return 0
         if block.device_count is not None and backend == "triton":
             rows = min(rows, block.device_count.item() - block.first_row)
         return rows * width * len(block.weight)

@@ -6,6 +6,7 @@ import loss_head
 import oracle
 import pytest
 import torch
+import torch.utils.checkpoint
 from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, compare, expect, logits, randn, relative_error, tensor
 
 NAME = "token_logprobs"
@@ -99,3 +100,22 @@ def test_second_backward(backend, inplace):
             total.logprobs.sum().backward()
     else:
         assert torch.equal(torch.autograd.grad(total.logprobs.sum(), inputs["logits"])[0], first)
+
+
+def test_inplace_backward_is_safe_in_a_checkpoint(backend):
+    source, labels = randn(4, 50).requires_grad_(), tensor([0, 1, 2, 3])
+
+    def total(source, inplace):
+        return loss_head.token_logprobs(source.tanh(), labels, backend=backend, inplace_backward=inplace).logprobs.sum()
+
+    checkpointed = torch.utils.checkpoint.checkpoint(total, source, True, use_reentrant=False)
+    assert torch.equal(*(torch.autograd.grad(loss, source)[0] for loss in (checkpointed, total(source, False))))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_second_derivatives_raise(backend, inplace):
+    values, labels = logits().values()
+    scores = loss_head.token_logprobs(values * 2, labels, backend=backend, inplace_backward=inplace)
+    (gradient,) = torch.autograd.grad(scores.logprobs.sum(), values, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient.square().sum().backward()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -66,11 +68,16 @@ def _multiply_blocks(head: Head, terms: Terms, scale: Tensor, out: HeadGradients
 
 def _block_gradient(head: Head, scratch: Tensor, rows: slice, cols: slice, terms: Terms, kept: bool) -> Tensor:
     exps = head.exps_in(scratch, rows, cols)
-    if kept:
-        return head.gradient_from_exps(exps, rows, cols, terms)
-    gradient = exps.view(head.hidden.dtype)
-    head.backend.project_gradient(columns_of(head.strip(rows), cols), terms, gradient)
+    gradient = head.gradient_from_exps(exps, rows, cols, terms) if kept else exps.view(head.hidden.dtype)
+    if not kept or terms.slope is not None:
+        only = _nearly_uniform(head, rows) if kept else None
+        head.backend.project_gradient(columns_of(head.strip(rows), cols), terms, gradient, only)
     return gradient
+
+
+def _nearly_uniform(head: Head, rows: slice) -> Tensor:
+    """Tokens whose logits spread by under 0.5. The logarithm of a bf16 E is too coarse for their entropy's gradient."""
+    return head.table[Row.ENTROPY, rows] > max(math.log(head.job.vocab) - 0.5**2 / 2, 0)
 
 
 def _hidden_gradient(head: Head, summed: Tensor | None, scale: Tensor, plus: TargetRows | None = None) -> Tensor | None:

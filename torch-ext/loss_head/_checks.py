@@ -63,8 +63,8 @@ def _real(name: str, value: Any) -> None:
 
 def positive(name: str, value: Any) -> float:
     _real(name, value)
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
+    if not 1e-12 <= value <= 1e12:  # Their products and quotients must fit in FP32.
+        raise ValueError(f"{name} must be positive and finite, from 1e-12 to 1e12, got {value}")
     return float(value)
 
 
@@ -79,7 +79,7 @@ def not_negative(name: str, value: Any, at_most: float = math.inf) -> float:
 def integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if not -(2**63) <= value < 2**63:
+    if not -(2**63) <= int(value) < 2**63:
         raise ValueError(f"{name} must fit in int64, got {value}")
     return int(value)
 

@@ -109,5 +109,7 @@ def _given_divisor(count: float | Tensor | None, reduction: str, device: torch.d
     check.tensor("num_items_in_batch", count, None, None if count.is_cpu else device)
     if count.numel() != 1:
         raise ValueError(f"num_items_in_batch must hold one number, got shape {list(count.shape)}")
+    if count.is_cpu and not torch.compiler.is_compiling():
+        check.not_negative("num_items_in_batch", float(count.detach()))
     count = count.float().reshape(())
     return torch.where(count == 0, 1, count)

@@ -226,13 +226,21 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.mark_non_differentiable(
         *saved, *(scores if ctx.settings.loss else (loss, *without_gradient(ctx.settings.outputs, scores)))
     )
-    ctx.save_for_backward(*inputs[:4], *saved)
+    ctx.save_for_backward(*inputs[:4], *saved[:-1])
+    # Out of reach of saved-tensor hooks: a copy of the ledger would forget that the stash is spent.
+    ctx.ledger = saved[-1]
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    for name, needed, prepared in zip(("hidden", "weight", "bias"), ctx.needs_input_grad, ctx.settings.gradients):
+        if needed and not prepared:
+            raise RuntimeError(
+                f"{name} needs a gradient, but did not show requires_grad when loss_head was called, "
+                "as happens under vmap or in a graph exported without it"
+            )
     results: list[Tensor | None] = [None] * (5 + len(ctx.settings))
     if any(grad is not None for grad in grads[:4]):
-        computed = linear_backward(*ctx.saved_tensors, *grads[:4], *ctx.settings)
+        computed = linear_backward(*ctx.saved_tensors, ctx.ledger, *grads[:4], *ctx.settings)
         results[:3] = [grad if wanted else None for grad, wanted in zip(computed, ctx.settings.gradients)]
     return tuple(results)
 

@@ -110,7 +110,7 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     gradient = None
     if any(grad is not None for grad in grads[:3]):
         values, *saved = ctx.saved_tensors
-        if ctx.settings.inplace_backward:
+        if ctx.settings.inplace_backward and not torch.is_grad_enabled():
             gradient, ctx.overwritten = values.detach(), True
             logits_backward_inplace(gradient, *saved, *grads[:3], *ctx.settings)
         else:

@@ -105,9 +105,9 @@ class Backend(Protocol):
         """How many tiles of the projection run at a time."""
 
     def choose_ref(self, block: Block, table: Tensor) -> None:
-        """Sets REF to HEADROOM_NATS above a lower bound of the target's level, or above every level for a token without a target.
+        """Sets REF to HEADROOM_NATS above a lower bound of the target's level. `block` has all the columns.
 
-        `block` has all the columns.
+        A token without a target gets a REF above every level.
         """
 
     def score_block(
@@ -125,8 +125,8 @@ class Backend(Protocol):
     def finish(self, table: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:
         """Turns complete totals into scores, 0 for ignored tokens. A REF not yet chosen becomes the highest level."""
 
-    def project_gradient(self, block: Block, terms: Terms, out: Tensor) -> None:
-        """Projects `block` again, to the same bits, and writes its gradient."""
+    def project_gradient(self, block: Block, terms: Terms, out: Tensor, only: Tensor | None = None) -> None:
+        """Projects `block` again, to the same bits, and writes its gradient. Rows not in `only` may be skipped."""
 
     def exps_to_gradient(
         self, exps: Tensor, targets: Tensor, lift: Tensor, terms: Terms, out: Tensor, workspace: int

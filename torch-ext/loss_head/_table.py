@@ -28,7 +28,7 @@ SAFE_NATS = 40.0
 
 # REF starts this far above the target's logit. Exponentials that straddle 1 flip all 8 exponent bits from one to the
 # next, and the GEMMs that read them, which run at the power limit, are slower for it.
-HEADROOM_NATS = 11.0
+HEADROOM_NATS = 16 * math.log(2)
 
 # A projection differs from another summation of its products by less than this share of their absolute sum (TF32).
 DOT_SLACK = 2.0**-9

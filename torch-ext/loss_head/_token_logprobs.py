@@ -31,7 +31,8 @@ def token_logprobs(
         logits: `[..., V]` in bf16, fp16 or fp32, with any strides.
         labels: `[...]` in int32 or int64. They are not shifted.
         outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
-        inplace_backward: Backward writes the gradient over `logits`, and can then run only once.
+        inplace_backward: Backward writes the gradient over `logits`, and can then run only once. It has no effect
+            under torch.compile, saved-tensor hooks or `create_graph=True`, where that would be unsafe.
         logit_scale: Multiplies the logits first.
         softcap: Then `softcap * tanh(z / softcap)`.
         temperature: Divides them last.
@@ -41,8 +42,7 @@ def token_logprobs(
     """
     check.rows_with_labels("logits", logits, "V", labels)
     inplace = check.flag("inplace_backward", inplace_backward) and logits.requires_grad and torch.is_grad_enabled()
-    # A compiled graph decides for itself which buffers to reuse, and its backward may not write its inputs.
-    inplace = inplace and not torch.compiler.is_compiling()
+    inplace = inplace and _may_overwrite()
     if inplace and _may_overlap(logits):
         raise ValueError(
             "inplace_backward=True needs logits whose elements do not share memory, "
@@ -57,6 +57,14 @@ def token_logprobs(
         inplace_backward=inplace,
     )
     return token_scores(logits_forward(logits, labels.reshape(-1), *settings), settings.outputs, labels.shape)
+
+
+def _may_overwrite() -> bool:
+    """A compiled backward may not write its inputs.
+
+    Saved-tensor hooks, as in checkpointing, switch off the check that catches another op's use of overwritten logits.
+    """
+    return not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
 
 
 def _may_overlap(values: Tensor) -> bool:

@@ -4,9 +4,10 @@ from .gradients import exps_to_gradient, logits_gradient, project_gradient, scal
 from .scores import finish
 from .statistics import choose_ref, parallel_tiles, score_block, score_logits
 
-READS_DEVICE_COUNT = False
+READS_DEVICE_COUNT: bool = False
 
 __all__ = [
+    "READS_DEVICE_COUNT",
     "choose_ref",
     "exps_to_gradient",
     "finish",

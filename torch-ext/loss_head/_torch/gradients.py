@@ -31,8 +31,10 @@ def _from_levels(levels: Tensor, columns: Tensor, targets: Tensor, terms: Terms,
     return _with_target(values, columns, targets, terms)
 
 
-def project_gradient(block: Block, terms: Terms, out: Tensor) -> None:
+def project_gradient(block: Block, terms: Terms, out: Tensor, only: Tensor | None = None) -> None:
     for rows, cols in itertools.product(*slab_spans(len(block.hidden), len(block.weight), block.workspace)):
+        if only is not None and only.is_cpu and not only[rows].any():  # Elsewhere, looking would be a sync.
+            continue
         levels, columns = projected_levels(block, rows, cols), column_numbers(cols, out.device, block.first)
         out[rows, cols] = _from_levels(levels, columns, block.targets[rows], terms.of(rows), block.transform)
 

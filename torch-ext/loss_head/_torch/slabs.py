@@ -55,7 +55,8 @@ def logits_slabs(logits: Logits) -> Iterator[tuple[slice, slice, tuple[Tensor | 
     leading = logits.values.shape[:-1]
     for rows, cols in itertools.product(*slab_spans(len(logits.targets), logits.vocab, MAX_WORKSPACE)):
         flat = torch.arange(rows.start, rows.stop, device=logits.values.device)
-        index = (*(flat // math.prod(leading[dim + 1 :]) % size for dim, size in enumerate(leading)), cols)
+        places = [flat // math.prod(leading[dim + 1 :]) % size for dim, size in enumerate(leading)]
+        index: tuple[Tensor | slice, ...] = (*places, cols)
         raw = logits.values[index].to(torch.float32, copy=not leading).reshape(len(flat), -1)
         yield rows, cols, index, to_levels(raw, logits.transform)
 

@@ -9,10 +9,11 @@ from .statistics import score_block
 from .tiles import parallel_tiles
 
 INTERPRETED: bool = intrinsics.INTERPRETED.value
-READS_DEVICE_COUNT = True
+READS_DEVICE_COUNT: bool = True
 
 __all__ = [
     "INTERPRETED",
+    "READS_DEVICE_COUNT",
     "choose_ref",
     "exps_to_gradient",
     "finish",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +13,7 @@ from .._primitives import Block, Terms, top_tolerance
 from .intrinsics import fast_log2, narrow
 from .numerics import LN2, LOG2E, UNDERFLOW, split_columns, times_slope
 from .projection import column_parts, project, store_part
-from .tiles import launch, rows_per_program
+from .tiles import choose_tile, launch, rows_per_program
 
 _PASS_ROWS, _PASS_COLS = rows_per_program(4), 1024
 
@@ -76,8 +77,12 @@ def gradient_epilogue(
         store_part(out, parts[part], place, part * parts[0].shape[1], TILE)
 
 
-def project_gradient(block: Block, terms: Terms, out: Tensor) -> None:
-    project(block, gradient_epilogue, terms, out)
+def project_gradient(block: Block, terms: Terms, out: Tensor, only: Tensor | None = None) -> None:
+    tripped = None
+    if only is not None:
+        height = choose_tile(block.weight).rows
+        tripped = torch.nn.functional.pad(only, (0, -len(only) % height)).view(-1, height).any(1).int()
+    project(block, gradient_epilogue, terms, out, tripped)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -8,6 +8,19 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 NVIDIA = tl.constexpr(torch.version.cuda is not None and not INTERPRETED.value)
+# The interpreter has an FP64 dot from Triton 3.5.
+_INTERPRETED_DOT = tl.constexpr(tl.float32 if triton.__version__.startswith("3.4.") else tl.float64)
+
+
+@triton.jit
+def add_dot(total: tl.tensor, a: tl.tensor, b: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        # Its bf16 dot multiplies bit patterns, and its FP32 dot rounds according to a row's place in the tile.
+        a, b = a.to(tl.float32).to(_INTERPRETED_DOT.value), b.to(tl.float32).to(_INTERPRETED_DOT.value)
+        total += tl.dot(a, b, out_dtype=a.dtype).to(tl.float32)
+    else:
+        total = tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee")
+    return total
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._primitives import Block
 from .._table import round_up
-from .intrinsics import INTERPRETED, narrow, settled
+from .intrinsics import add_dot, narrow, settled
 from .numerics import to_levels
 from .tiles import choose_tile, constant, fits_descriptor, launch, processor
 
@@ -62,12 +62,7 @@ def _main_loop(
             inner = (start + steps)[None, :]
             x = tl.load(hidden + inner, inner < width, 0.0)
             w = tl.load(weight + inner.to(tl.int64) * strides.weight_col, inner < width, 0.0)
-        if INTERPRETED:
-            # Its bf16 dot multiplies bit patterns, and its FP32 dot rounds according to a row's place in the tile.
-            x, w = x.to(tl.float32).to(tl.float64), w.to(tl.float32).to(tl.float64)
-            total += tl.dot(x, w.T, out_dtype=tl.float64).to(tl.float32)
-        else:
-            total = tl.dot(x, w.T, total, input_precision="tf32" if TILE.tf32 else "ieee")
+        total = add_dot(total, x, w.T, TILE.tf32)
     return total
 
 
@@ -81,7 +76,7 @@ def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
         even, odd = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, 2, tile.shape[1] // 4)), (0, 3, 1, 2)))
         first, third = tl.split(even)
         second, fourth = tl.split(odd)
-        parts = (first, second, third, fourth)
+        parts = (first, second, third, fourth)  # type: ignore[assignment]
     return parts
 
 
@@ -186,7 +181,7 @@ def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped
     (rows, width), cols = hidden.shape, len(weight)
     programs = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
     operands: tuple[Any, Any, Any] = (hidden, weight, out)
-    strides = _Strides(hidden.stride(0), *weight.stride(), 0 if out is None else out.stride(0))
+    strides = _Strides(hidden.stride(0), weight.stride(0), weight.stride(1), 0 if out is None else out.stride(0))
     if tile.descriptors:
         programs, strides = min(programs, processor(weight.device).multiprocessors), _Strides()
         operands = (

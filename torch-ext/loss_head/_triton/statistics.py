@@ -152,7 +152,7 @@ def merge_kernel(
         # Loading a batch first pays memory's latency once. Past the end come empty totals, which change no bit.
         batch = ()
         for step in tl.static_range(BATCH):
-            batch += (load_totals(partials, sinks.pitch, exists & (start + step < col_tiles), sinks.wanted),)
+            batch += (load_totals(partials, sinks.pitch, exists & (start + step < col_tiles), sinks.wanted),)  # type: ignore[assignment]
             partials += sinks.totals * sinks.pitch
         for step in tl.static_range(BATCH):
             if WANT_TOP1 & sinks.wanted:
