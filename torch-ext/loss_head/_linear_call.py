@@ -24,6 +24,9 @@ def linear_settings(
     memory_budget: Any,
     skip_ignored: Any,
     backend: Any,
+    loss: str = "",
+    label_smoothing: Any = 0.0,
+    z_loss: Any = 0.0,
 ) -> LinearSettings:
     check.rows_with_labels("hidden", hidden, "H", labels)
     check.head(hidden, weight, bias)
@@ -40,6 +43,9 @@ def linear_settings(
         hidden_grad=grad_enabled and hidden.requires_grad,
         weight_grad=grad_enabled and weight.requires_grad,
         bias_grad=grad_enabled and bias is not None and bias.requires_grad,
+        loss=loss,
+        label_smoothing=check.not_negative("label_smoothing", label_smoothing, at_most=1.0),
+        z_loss=check.not_negative("z_loss", z_loss),
     )
 
 

@@ -44,6 +44,9 @@ def linear_cross_entropy(
 
     The other arguments are those of `linear_logprobs`.
     """
+    check.choice("reduction", reduction, ("mean", "sum", "none"))
+    # The op takes weights as constants. Weights that learn are applied to its per-token losses instead.
+    weights_learn = isinstance(token_weights, Tensor) and token_weights.requires_grad and torch.is_grad_enabled()
     settings = linear_settings(
         hidden,
         weight,
@@ -56,17 +59,12 @@ def linear_cross_entropy(
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,
         backend=backend,
+        loss="per_token" if reduction == "none" or weights_learn else "sum",
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
     )
-    check.choice("reduction", reduction, ("mean", "sum", "none"))
     divisor = _given_divisor(num_items_in_batch, reduction, hidden.device)
     weights = _flat_weights(token_weights, labels)
-    # The op takes weights as constants. Weights that learn are applied to its per-token losses instead.
-    weights_learn = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-    settings = settings._replace(
-        loss="per_token" if reduction == "none" or weights_learn else "sum",
-        label_smoothing=check.not_negative("label_smoothing", label_smoothing, at_most=1.0),
-        z_loss=check.not_negative("z_loss", z_loss),
-    )
 
     flat_labels = labels.reshape(-1)
     loss, logprobs, entropy, _, is_top1, *_ = linear_forward(

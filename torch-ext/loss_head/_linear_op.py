@@ -36,9 +36,9 @@ class LinearSettings(NamedTuple):
     hidden_grad: bool
     weight_grad: bool
     bias_grad: bool
-    loss: str = ""  # "sum", "per_token", or "" for scores alone
-    label_smoothing: float = 0.0
-    z_loss: float = 0.0
+    loss: str  # "sum", "per_token", or "" for scores alone
+    label_smoothing: float
+    z_loss: float
 
     @property
     def wanted(self) -> Wanted:

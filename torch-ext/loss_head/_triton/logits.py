@@ -140,7 +140,7 @@ def logits_gradient_kernel(
     row, col_tile = tl.program_id(0) // col_tiles, tl.program_id(0) % col_tiles
     target = tl.load(targets + row)
     columns = col_tile * COLS + tl.arange(0, COLS)[None, :]
-    scored = (columns < vocab) & (target != IGNORED)
+    scored = columns < tl.where(target == IGNORED, 0, vocab)
     levels = to_levels(tl.load(_addresses(logits, row, columns), scored, 0.0).to(tl.float32), squash)
 
     one = tl.zeros((1,), tl.int32)

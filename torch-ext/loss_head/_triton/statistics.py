@@ -142,7 +142,8 @@ def merge_kernel(
 ) -> None:
     """Merges one tile after another, so the bits are the same wherever the blocks were cut."""
     numbers = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    exists = numbers < tl.minimum(rows, tl.load(count) - first_row)
+    rows = tl.minimum(rows, tl.load(count) - first_row)
+    exists = numbers < rows
     table, partials = sinks.table + numbers, sinks.partials + numbers
     totals = load_totals(table, sinks.table_pitch, exists, sinks.wanted)
     targets_here = tl.load(targets + numbers, exists, -1) - first
@@ -152,7 +153,8 @@ def merge_kernel(
         # Loading a batch first pays memory's latency once. Past the end come empty totals, which change no bit.
         batch = ()
         for step in tl.static_range(BATCH):
-            batch += (load_totals(partials, sinks.pitch, exists & (start + step < col_tiles), sinks.wanted),)  # type: ignore[assignment]
+            present = numbers < tl.where(start + step < col_tiles, rows, 0)
+            batch += (load_totals(partials, sinks.pitch, present, sinks.wanted),)  # type: ignore[assignment]
             partials += sinks.totals * sinks.pitch
         for step in tl.static_range(BATCH):
             if WANT_TOP1 & sinks.wanted:
