@@ -136,12 +136,3 @@ def test_portable_tiles(triton_tiles, monkeypatch, family, train, size):
     inputs = head(width=72, vocab=401, bias=True, train=train, spread=15.0)
     assert not triton_tiles.choose_tile(inputs["weight"]).descriptors
     compare(LOGPROBS, inputs, backend="triton", memory_budget=size, outputs=ALL_OUTPUTS)
-
-
-def test_a_projection_in_several_launches(triton_tiles, monkeypatch):
-    inputs = head(300, 64, 700, ignored=0.2)
-    whole = loss_head.linear_logprobs(**inputs, backend="triton").logprobs
-    monkeypatch.setattr("loss_head._triton.projection._DEPTH_PER_LAUNCH", 128)
-    monkeypatch.setattr("loss_head._triton.projection.processor", lambda device: triton_tiles.Processor("hopper", 2))
-    scores, _ = compare(LOGPROBS, inputs, backend="triton")
-    assert torch.equal(scores.logprobs, whole)

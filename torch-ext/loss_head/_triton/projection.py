@@ -12,14 +12,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._primitives import Block
-from .._table import round_up, spans
+from .._table import round_up
 from .intrinsics import add_dot, narrow, settled
 from .numerics import to_levels
 from .tiles import choose_tile, constant, fits_descriptor, launch, processor
-
-# Persistent programs drift apart until they no longer share their operands in L2. A new launch lines them up again,
-# each time they have advanced this far along the hidden dimension in all.
-_DEPTH_PER_LAUNCH = 2**17
 
 
 class Place(NamedTuple):
@@ -95,7 +91,7 @@ def store_part(out: tl.tensor, values: tl.tensor, place: tl.tuple, offset: tl.te
         tl.store(addresses, narrow(values, out.dtype.element_ty), place.in_block[:, None] & (columns < place.out_pitch))
 
 
-@triton.jit(do_not_specialize=["rows", "cols", "first", "first_row", "start", "stop"])
+@triton.jit(do_not_specialize=["rows", "cols", "first", "first_row"])
 def project_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -109,8 +105,6 @@ def project_kernel(
     cols: tl.int32,
     first: tl.int32,
     first_row: tl.int32,
-    start: tl.int32,
-    stop: tl.int32,
     width: tl.int32,
     gain: tl.float32,
     squash: tl.tensor,
@@ -122,10 +116,10 @@ def project_kernel(
     if count is not None:
         rows = tl.minimum(rows, tl.load(count) - first_row)
     row_tiles, col_tiles = tl.cdiv(rows, TILE.rows), tl.cdiv(cols, TILE.cols)
-    start, step = start + tl.program_id(0), tl.num_programs(0)
+    step = tl.num_programs(0)
     # A counter of its own unties the epilogue from the next tile's loads, which can then start before it.
-    finished = start - step
-    for tile in tl.range(start, tl.minimum(stop, row_tiles * col_tiles), step, flatten=TILE.flatten):
+    finished = tl.program_id(0) - step
+    for tile in tl.range(tl.program_id(0), row_tiles * col_tiles, step, flatten=TILE.flatten):
         row_tile, col_tile = _locate(tile, row_tiles, col_tiles, TILE.group)
         finished += step
         if True if tripped is None else tl.load(tripped + row_tile) != 0:
@@ -185,13 +179,11 @@ def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped
     """
     tile, hidden, weight = choose_tile(block.weight), _aligned(block.hidden), block.weight
     (rows, width), cols = hidden.shape, len(weight)
-    tiles = programs = per_launch = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
+    programs = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
     operands: tuple[Any, Any, Any] = (hidden, weight, out)
     strides = _Strides(hidden.stride(0), weight.stride(0), weight.stride(1), 0 if out is None else out.stride(0))
     if tile.descriptors:
         programs, strides = min(programs, processor(weight.device).multiprocessors), _Strides()
-        if tripped is None:
-            per_launch = programs * max(_DEPTH_PER_LAUNCH // width, 1)
         operands = (
             TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
             TensorDescriptor.from_tensor(weight, [tile.cols, tile.depth]),
@@ -201,15 +193,14 @@ def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped
         )
     flatten, tf32 = tile.descriptors and tripped is None, weight.dtype == torch.float32 and _tf32_allowed(weight.device)
     constants = (tile.rows, tile.cols, tile.depth, tile.group, tile.parts, tile.descriptors, flatten, tf32)
-    for span in spans(tiles, per_launch):
-        launch(
-            project_kernel,
-            programs,
-            *(*operands, block.bias, block.targets, tripped, block.device_count, strides),
-            *(rows, cols, block.first, block.first_row, span.start, span.stop, width),
-            *(block.transform.gain * math.log2(math.e), block.transform.squash, state),
-            EPILOGUE=epilogue,
-            TILE=_TileConstants(*map(constant, constants)),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+    launch(
+        project_kernel,
+        programs,
+        *(*operands, block.bias, block.targets, tripped, block.device_count, strides),
+        *(rows, cols, block.first, block.first_row, width),
+        *(block.transform.gain * math.log2(math.e), block.transform.squash, state),
+        EPILOGUE=epilogue,
+        TILE=_TileConstants(*map(constant, constants)),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )

@@ -22,7 +22,7 @@ from .tiles import choose_tile, constant, launch
 from .totals import add, empty, load_totals, merge, store_totals, summarise
 
 _SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
-_LOADS_IN_FLIGHT = 48
+_LOADS_IN_FLIGHT = 96
 
 
 class _Sinks(NamedTuple):
