@@ -9,8 +9,7 @@ HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-if not (build_variants.PACKAGE / "_ops.py").exists():
-    build_variants.write_source_ops()
+build_variants.write_source_ops()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

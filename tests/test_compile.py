@@ -45,6 +45,12 @@ def test_one_graph_serves_every_token_count(backend, name, train, size, outputs)
     assert counter.frame_count == graphs
 
 
+def test_a_graph_from_the_cache_serves_every_token_count_too():
+    for _ in range(2):
+        torch.compiler.reset()
+        test_one_graph_serves_every_token_count("torch", "linear_cross_entropy", None, ONE_CHUNK, ["loss"])
+
+
 def test_in_a_model_under_autocast(backend):
     model = torch.nn.ModuleList([torch.nn.Linear(8, 32), torch.nn.Linear(32, 400)]).to(DEVICE)
     features, labels, weights = randn(20, 8), head(20, ignored=0.2)["labels"], randn(20).abs()

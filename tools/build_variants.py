@@ -23,8 +23,6 @@ else:
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = ROOT / "torch-ext" / "loss_head"
-# The op namespace of the copy that pip installs. A Hub build has its own, so both can live in one process.
-BUNDLED_NAMESPACE = "_loss_head_bundled"
 
 
 def ops_module(namespace: str) -> str:
@@ -40,12 +38,6 @@ def add_op_namespace_prefix(op_name: str) -> str:
 '''
 
 
-def write_source_ops() -> Path:
-    path = PACKAGE / "_ops.py"
-    path.write_text(ops_module(BUNDLED_NAMESPACE))
-    return path
-
-
 def _sources() -> dict[str, bytes]:
     paths = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyi") and path.name != "_ops.py")
     return {path.relative_to(PACKAGE).as_posix(): path.read_bytes() for path in paths}
@@ -55,11 +47,22 @@ def _digests(files: dict[str, bytes]) -> dict[str, str]:
     return {name: base64.b64encode(hashlib.sha256(data).digest()).decode() for name, data in files.items()}
 
 
+def _revision() -> str:
+    """Part of every op namespace. Two builds may not share one, and torch.compile's cache knows an op by name alone."""
+    return hashlib.sha256(json.dumps(_digests(_sources())).encode()).hexdigest()[:12]
+
+
+def write_source_ops() -> Path:
+    """For the copy that pip installs. Its namespace is no Hub build's, so both can live in one process."""
+    path, text = PACKAGE / "_ops.py", ops_module(f"_loss_head_bundled_{_revision()}")
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+    return path
+
+
 def _variant_files(general: dict[str, Any], backend: str) -> dict[str, bytes]:
     files = _sources()
-    # Two different builds may not share an id. A digest of the sources also tells uncommitted edits apart.
-    revision = hashlib.sha256(json.dumps(_digests(files)).encode()).hexdigest()[:12]
-    build_id = f"_{general['name'].replace('-', '_')}_{backend}_{revision}"
+    build_id = f"_{general['name'].replace('-', '_')}_{backend}_{_revision()}"
     files["_ops.py"] = ops_module(build_id).encode()
     metadata = {
         "name": general["name"],

@@ -7,8 +7,6 @@ import functools
 import math
 from typing import NamedTuple
 
-import torch
-
 from ._table import round_up, spans
 
 MIB = 2**20
@@ -183,8 +181,8 @@ def stash_bytes(job: Job, total: int) -> int:
         return 4 * total * job.width
     if strategy is not Strategy.KEEP:
         return 0
-    kept = torch.sym_min(total * col_pitch(job.vocab), _entries(job, strategy)) * job.itemsize
-    if not _may_chunk(job):
-        return kept
-    chunked = torch.sym_min(total // (_tokens_kept_whole(job) + 1), 1)
-    return (1 - chunked) * kept + chunked * 4 * sum(formed_sizes(job, total))
+    # 1 where E is not kept whole, else 0. A symbolic minimum would become a guard when a cached graph is loaded.
+    overflows = 2 * total // (total + _tokens_kept_whole(job) + 1)
+    whole = total * col_pitch(job.vocab) * job.itemsize
+    otherwise = 4 * sum(formed_sizes(job, total)) if _may_chunk(job) else _entries(job, strategy) * job.itemsize
+    return (1 - overflows) * whole + overflows * otherwise
