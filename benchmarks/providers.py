@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-import loss_head
 import torch
-from jobs import Answer, Inputs, Job
 from torch import Tensor
+
+import loss_head
+from jobs import Answer, Inputs, Job
 
 Forward = Callable[[], tuple[Tensor, ...]]
 Entries = dict[str, Forward]

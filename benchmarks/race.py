@@ -7,10 +7,11 @@ import functools
 import importlib.metadata
 from pathlib import Path
 
+import torch
+
 import jobs
 import providers
 import timing
-import torch
 
 
 def _entries(job: jobs.Job, inputs: jobs.Inputs, names: list[str]) -> providers.Entries:

@@ -9,11 +9,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
-import loss_head
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import loss_head
 
 
 class Metrics(NamedTuple):

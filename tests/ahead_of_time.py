@@ -17,11 +17,12 @@ from types import SimpleNamespace
 os.environ.pop("TRITON_INTERPRET", None)
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "torch-ext"))
 
-import loss_head
 import torch
 import triton
-from loss_head import _backend
 from triton.backends.compiler import GPUTarget
+
+import loss_head
+from loss_head import _backend
 
 TARGETS = {
     "sm80": (GPUTarget("cuda", 80, 32), "other"),
@@ -36,7 +37,8 @@ def compile_instead_of_launching(target, family):
     """Returns the dictionary that collects each distinct kernel."""
     # The kernels choose their intrinsics by the build of torch, when they are imported.
     torch.version.cuda, torch.version.hip = (None, "6.4") if family == "amd" else ("12.8", None)
-    from loss_head._triton import projection, tiles
+    from loss_head import _torch, _triton
+    from loss_head._triton import projection, tiles, tokens
 
     compiled, run = {}, triton.JITFunction.run
 
@@ -50,6 +52,8 @@ def compile_instead_of_launching(target, family):
     triton.runtime.driver.set_active(driver)
     triton.JITFunction.run = compile_only
     tiles.processor = projection.processor = lambda device: tiles.Processor(family, 132)
+    # The host reads what this kernel would have written.
+    _triton.list_tokens = lambda *args, **kwargs: [b.list_tokens(*args, **kwargs) for b in (tokens, _torch)][1]
     _backend._triton_obstacle = lambda device: None
     return compiled
 
@@ -80,7 +84,7 @@ def common_calls(tokens):
 def demanding_calls():
     everything = {"outputs": ALL_OUTPUTS, "softcap": 30.0}
     for dtype in (torch.float16, torch.float32):
-        linear(loss_head.linear_logprobs, 8, dtype, bias=True, entropy=True, **everything)
+        linear(loss_head.linear_logprobs, 8, dtype, bias=True, entropy=True, skip_ignored=False, **everything)
     linear(loss_head.linear_logprobs, 8, torch.bfloat16, transposed=True, entropy=True)
     from_logits(8, torch.float16, vocab=1001, **everything)
 

@@ -1,9 +1,10 @@
 import importlib.util
 import os
 
-import build_variants
 import pytest
 import torch
+
+import build_variants
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -3,9 +3,10 @@
 import dataclasses
 import math
 
+import torch
+
 import loss_head
 import oracle
-import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -4,9 +4,12 @@ import dataclasses
 import itertools
 import math
 
-import loss_head
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import loss_head
 from harness import (
     ALL_OUTPUTS,
     BF16,
@@ -27,8 +30,6 @@ from harness import (
     same_bits,
     tensor,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 LOGPROBS, CE = "linear_logprobs", "linear_cross_entropy"
 INPUTS = ("hidden", "weight", "bias")

@@ -2,9 +2,10 @@
 
 import math
 
-import loss_head
 import pytest
 import torch
+
+import loss_head
 from harness import ALL_OUTPUTS, DEVICE, gradients, head, logits, randn, tensor
 from loss_head import _logits_op, _tokens
 

@@ -1,10 +1,11 @@
 """torch.compile, with a whole graph and changing token counts."""
 
-import loss_head
 import pytest
 import torch
-from harness import DEVICE, ONE_CHUNK, ONE_TILE, assert_fields, assert_gradients, expect, gradients, head, logits, randn
 from torch._dynamo.testing import CompileCounterWithBackend
+
+import loss_head
+from harness import DEVICE, ONE_CHUNK, ONE_TILE, assert_fields, assert_gradients, expect, gradients, head, logits, randn
 
 OPTIONS = {"softcap": 30.0, "temperature": 0.7}
 

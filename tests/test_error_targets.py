@@ -2,10 +2,11 @@
 
 import dataclasses
 
-import jobs
-import providers
 import pytest
 import torch
+
+import jobs
+import providers
 from harness import DEVICE
 
 

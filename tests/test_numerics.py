@@ -2,9 +2,10 @@
 
 import math
 
-import loss_head
 import pytest
 import torch
+
+import loss_head
 from harness import (
     ALL_OUTPUTS,
     BF16,

@@ -6,8 +6,9 @@ import subprocess
 import sys
 import zipfile
 
-import build_variants
 import pytest
+
+import build_variants
 from build_variants import PACKAGE, ROOT
 
 PRELUDE = """

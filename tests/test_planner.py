@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from loss_head._plan import Job, Strategy, budget_for, choose_plan, col_pitch, formed_sizes, stash_bytes
 
 MIB, GIB = 2**20, 2**30

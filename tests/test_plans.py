@@ -2,12 +2,14 @@
 
 import math
 
-import loss_head
 import pytest
 import torch
+
+import loss_head
 from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, ONE_CHUNK, ONE_TILE, TWO_BLOCKS, budget, compare, head
 from loss_head import _backend, _backward, _forward, _head
-from loss_head._primitives import Terms
+from loss_head._primitives import Block, Terms, Transform
+from loss_head._table import Wanted
 
 DTYPES = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 LOGPROBS, CE = "linear_logprobs", "linear_cross_entropy"
@@ -136,3 +138,31 @@ def test_portable_tiles(triton_tiles, monkeypatch, family, train, size):
     inputs = head(width=72, vocab=401, bias=True, train=train, spread=15.0)
     assert not triton_tiles.choose_tile(inputs["weight"]).descriptors
     compare(LOGPROBS, inputs, backend="triton", memory_budget=size, outputs=ALL_OUTPUTS)
+
+
+def test_a_projection_in_several_launches(triton_tiles, monkeypatch):
+    inputs = head(300, 64, 700, ignored=0.2)
+    whole = loss_head.linear_logprobs(**inputs, backend="triton").logprobs
+    monkeypatch.setattr("loss_head._triton.projection._DEPTH_PER_LAUNCH", 128)
+    monkeypatch.setattr("loss_head._triton.projection.processor", lambda device: triton_tiles.Processor("hopper", 2))
+    scores, _ = compare(LOGPROBS, inputs, backend="triton")
+    assert torch.equal(scores.logprobs, whole)
+
+
+@pytest.mark.parametrize("ignored", [0.0, 0.4, 1.0])
+def test_tokens_listed_by_several_programs(backend, ignored):
+    compare(LOGPROBS, head(2100, 8, 40, ignored=ignored), backend=backend)
+
+
+def test_the_projection_stops_at_the_count_on_the_device(triton_tiles):
+    """The host launches it for all rows, before it knows how many are ignored."""
+    triton_backend, (hidden, weight, labels) = _backend.choose_backend("triton", DEVICE), head(300).values()
+    labels[100:] = -100
+    table, listing, counts = triton_backend.list_tokens(labels, 400, -100, scored_first=True)
+    operands = hidden.detach(), weight.detach(), None, listing[1, :300]
+    block = Block(*operands, 0, 0, counts[:1], 400, Transform(1.0, None, 1.0), 0)
+    exps = torch.full((300, 448), -1, dtype=BF16, device=DEVICE)[:, :400]
+    triton_backend.choose_ref(block, table)
+    triton_backend.score_block(block, table, Wanted(0), exps)
+    assert (exps[:100] >= 0).all()
+    assert (exps[128:] == -1).all()

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+
 from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, ONE_CHUNK, ONE_TILE, TWO_BLOCKS, compare, head, logits
 
 # A few small rows do not average their roundings, and a gradient can be a difference of larger terms.

@@ -2,11 +2,12 @@
 
 import math
 
-import loss_head
-import oracle
 import pytest
 import torch
 import torch.utils.checkpoint
+
+import loss_head
+import oracle
 from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, compare, expect, logits, randn, relative_error, tensor
 
 NAME = "token_logprobs"

@@ -10,9 +10,9 @@ from torch import Tensor
 from ._head import Head, HeadGradients, columns_of
 from ._matmul import matmul
 from ._plan import Strategy
-from ._primitives import TargetRows, Terms
+from ._primitives import TargetRows, Terms, Upstream
 from ._table import Row
-from ._terms import Upstream, row_scale_terms
+from ._terms import row_scale_terms
 
 
 def scale_formed(head: Head, grad_sum: Tensor, out: HeadGradients) -> Tensor | None:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ._matmul import matmul
 from ._plan import Job, Plan, col_pitch, formed_sizes
-from ._primitives import Backend, Block, Terms, Transform, exponentials_dtype
+from ._primitives import Backend, Block, Terms, Transform, Upstream, exponentials_dtype
 from ._table import Wanted
-from ._terms import Upstream, fp16_unit, lift_to_top, normalised_terms, row_scale_terms
+from ._terms import fp16_unit, lift_to_top, normalised_terms, row_scale_terms
 from ._tokens import Tokens
 
 

@@ -14,10 +14,9 @@ from ._head import Head, HeadGradients
 from ._objective import Objective
 from ._ops import add_op_namespace_prefix
 from ._plan import Job, Strategy, choose_plan, needs_count, stash_bytes
-from ._primitives import Transform
+from ._primitives import Backend, Transform, Upstream
 from ._schema import collect_scores, schema, wanted_for, without_gradient
-from ._table import Row, Wanted, new_table, token_pitch
-from ._terms import Upstream
+from ._table import Row, Wanted, token_pitch
 from ._tokens import Tokens, select_tokens
 
 
@@ -82,12 +81,13 @@ class _Saved(NamedTuple):
 def _new_head(
     operands: tuple[Tensor, Tensor, Tensor | None],
     settings: LinearSettings,
+    backend: Backend,
     tokens: Tokens,
     table: Tensor,
     stash: Tensor | None = None,
 ) -> Head:
     hidden, weight, bias = operands
-    backend, job = choose_backend(settings.backend, hidden.device), settings.job(hidden)
+    job = settings.job(hidden)
     if needs_count(job, tokens.total) or not backend.READS_DEVICE_COUNT:
         tokens.settle()
     if stash is None:
@@ -124,9 +124,9 @@ def linear_forward(
     """Returns the loss, the six scores and what is saved."""
     settings = LinearSettings(*fields)
     with running_on(hidden.device):
-        table = new_table(len(hidden), hidden.device)
-        tokens = select_tokens(labels, settings.vocab, settings.ignore_index, settings.skip_ignored)
-        head = _new_head((hidden, weight, bias), settings, tokens, table)
+        backend = choose_backend(settings.backend, hidden.device)
+        tokens, table = select_tokens(labels, settings.vocab, settings.ignore_index, settings.skip_ignored, backend)
+        head = _new_head((hidden, weight, bias), settings, backend, tokens, table)
         run_forward(head, settings.objective, token_weights)
 
         loss, scored = table.new_empty(0), table[:, : tokens.active]
@@ -195,8 +195,9 @@ def linear_backward(
 
     with running_on(hidden.device):
         tokens = Tokens(saved.listing, len(hidden), active, bool(holds_ignored))
+        backend = choose_backend(settings.backend, hidden.device)
         # Writes through `.data` leave the version counters alone, so autograd allows a second backward.
-        head = _new_head((hidden, weight, bias), settings, tokens, saved.table, saved.stash.data)
+        head = _new_head((hidden, weight, bias), settings, backend, tokens, saved.table, saved.stash.data)
         grad_weight = weight.new_empty(weight.shape if settings.weight_grad else 0)
         grad_bias = saved.table.new_zeros(len(weight) if settings.bias_grad else 0)
         grad_weight[settings.vocab :] = 0

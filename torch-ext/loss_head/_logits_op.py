@@ -9,11 +9,10 @@ from torch import Tensor
 
 from ._backend import choose_backend, running_on
 from ._ops import add_op_namespace_prefix
-from ._primitives import Logits, Transform
+from ._primitives import Logits, Transform, Upstream
 from ._schema import collect_scores, schema, wanted_for, without_gradient
-from ._table import Row, new_table, token_pitch
-from ._terms import Upstream, whole_terms
-from ._tokens import reject_invalid, to_targets
+from ._table import Row, token_pitch
+from ._tokens import reject_invalid
 
 
 class LogitsSettings(NamedTuple):
@@ -40,13 +39,10 @@ def logits_forward(values: Tensor, labels: Tensor, *fields: Any) -> tuple[Tensor
     settings, total = LogitsSettings(*fields), len(labels)
     backend, wanted = choose_backend(settings.backend, values.device), wanted_for(settings.outputs)
     with running_on(values.device):
-        table, targets = new_table(total, values.device), to_targets(labels, settings.vocab, settings.ignore_index)
         if labels.is_cpu:
-            reject_invalid(labels, targets, settings.vocab, settings.ignore_index)
-        if total:
-            logits = settings.describe(values, targets)
-            backend.score_logits(logits, table[:, :total], wanted)
-            backend.finish(table[:, :total], targets, settings.vocab, logits.transform, wanted)
+            reject_invalid(labels, settings.vocab, settings.ignore_index)
+        targets = labels.new_empty(total, dtype=torch.int32)
+        table = backend.score_logits(settings.describe(values, targets), labels, settings.ignore_index, wanted)
         return *collect_scores(settings.outputs, table, lambda row: table[row, :total].clone()), table, targets
 
 
@@ -65,8 +61,7 @@ def _write_gradient(out: Tensor, values: Tensor, table: Tensor, targets: Tensor,
     with running_on(values.device):
         logits = settings.describe(values, targets)
         upstream = Upstream(table.new_zeros(len(targets)) if logprobs is None else logprobs, entropy, logsumexp)
-        terms = whole_terms(table[:, : len(targets)], upstream, settings.vocab, logits.transform)
-        choose_backend(settings.backend, values.device).logits_gradient(logits, terms, out)
+        choose_backend(settings.backend, values.device).logits_gradient(logits, table, upstream, out)
 
 
 _BACKWARD_INPUTS = "Tensor table, Tensor targets, Tensor? grad_logprobs, Tensor? grad_entropy, Tensor? grad_logsumexp"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ._primitives import Upstream
 from ._table import Row
-from ._terms import Upstream
 
 
 class Objective(NamedTuple):

@@ -52,9 +52,23 @@ class Logits(NamedTuple):
     """Logits that the caller has made."""
 
     values: Tensor  # [..., columns], any strides
-    targets: Tensor  # [tokens], int32
+    targets: Tensor  # [tokens], int32; `score_logits` writes them
     vocab: int  # columns from here on are padding
     transform: Transform
+
+
+class Upstream(NamedTuple):
+    """Per-token gradients of the scores; None where a score was not differentiated."""
+
+    logprobs: Tensor
+    entropy: Tensor | None = None
+    logsumexp: Tensor | None = None
+    mean_logprob: Tensor | None = None
+
+    @property
+    def is_row_scale(self) -> bool:
+        """Whether, off the target, the gradient is the softmax times one number per token."""
+        return self.entropy is None and self.mean_logprob is None
 
 
 class Terms(NamedTuple):
@@ -104,6 +118,15 @@ class Backend(Protocol):
     def parallel_tiles(self, weight: Tensor) -> int:
         """How many tiles of the projection run at a time."""
 
+    def list_tokens(
+        self, labels: Tensor, vocab: int, ignore_index: int, scored_first: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A table that has seen no column, `Tokens.listing`, and the int32 counts of active and of invalid rows.
+
+        Without `scored_first` all rows are active and in order, and invalid ones need not be counted.
+        A target is a column, IGNORED or INVALID: no label is ever used as an index.
+        """
+
     def choose_ref(self, block: Block, table: Tensor) -> None:
         """Sets REF to HEADROOM_NATS above a lower bound of the target's level. `block` has all the columns.
 
@@ -119,8 +142,8 @@ class Backend(Protocol):
         seen so far is over SAFE_NATS above REF, REF is first raised, and that row of `summed` rescaled to match.
         """
 
-    def score_logits(self, logits: Logits, table: Tensor, wanted: Wanted) -> None:
-        """Fills in the totals of whole rows."""
+    def score_logits(self, logits: Logits, labels: Tensor, ignore_index: int, wanted: Wanted) -> Tensor:
+        """Returns the finished table."""
 
     def finish(self, table: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:
         """Turns complete totals into scores, 0 for ignored tokens. A REF not yet chosen becomes the highest level."""
@@ -136,7 +159,7 @@ class Backend(Protocol):
         `targets` count from the first column of `exps`.
         """
 
-    def logits_gradient(self, logits: Logits, terms: Terms, out: Tensor) -> None:
+    def logits_gradient(self, logits: Logits, table: Tensor, upstream: Upstream, out: Tensor) -> None:
         """Writes the gradient, 0 in padding and ignored rows. `out` is contiguous or is `logits.values`."""
 
     def scale_rows(

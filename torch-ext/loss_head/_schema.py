@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ._table import Row, Wanted
@@ -53,6 +52,8 @@ def collect_scores(outputs: str, like: Tensor, read: Callable[[Row], Tensor]) ->
     """`logprobs` and then OUTPUTS, each from `read`, or empty if it was not asked for: an op cannot return None."""
     scores = [read(Row.LOGPROBS)]
     for name in OUTPUTS:
-        score = read(Row[name.upper()]) if name in outputs.split(",") else like.new_empty(0, dtype=torch.float32)
-        scores.append(score == 1 if name == "is_top1" else score)
+        if name not in outputs.split(","):
+            scores.append(like.new_empty(0))
+        else:
+            scores.append(read(Row.IS_TOP1) == 1 if name == "is_top1" else read(Row[name.upper()]))
     return scores

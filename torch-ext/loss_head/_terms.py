@@ -7,30 +7,14 @@ With p the softmax, t the target and H the entropy, column j of dZ is
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from ._primitives import Terms, Transform
+from ._primitives import Terms, Transform, Upstream
 from ._table import LOWEST, Row
 
 # Rows are scaled to this size, under fp16's 65504, so that their small entries get all of its range.
 FP16_CEILING = 2.0**14
-
-
-class Upstream(NamedTuple):
-    """Per-token gradients of the scores; None where a score was not differentiated."""
-
-    logprobs: Tensor
-    entropy: Tensor | None = None
-    logsumexp: Tensor | None = None
-    mean_logprob: Tensor | None = None
-
-    @property
-    def is_row_scale(self) -> bool:
-        """Whether, off the target, the gradient is the softmax times one number per token."""
-        return self.entropy is None and self.mean_logprob is None
 
 
 def _softmax_factor(upstream: Upstream) -> tuple[Tensor, Tensor | None]:

@@ -1,4 +1,4 @@
-"""Turns labels into targets, and decides which rows the GEMMs see."""
+"""Decides which rows the GEMMs see."""
 
 from __future__ import annotations
 
@@ -8,19 +8,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._table import IGNORED, INVALID, token_pitch
+from ._primitives import Backend
+from ._table import IGNORED
 
 
-def to_targets(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
-    """int32 columns, IGNORED or INVALID: no label is used as an index before it has passed through here."""
-    labels = labels.long()
-    inside = labels.clamp(0, vocab - 1)
-    return inside.int().masked_fill_(inside != labels, INVALID).masked_fill_(labels == ignore_index, IGNORED)
-
-
-def reject_invalid(labels: Tensor, targets: Tensor, vocab: int, ignore_index: int) -> None:
+def reject_invalid(labels: Tensor, vocab: int, ignore_index: int) -> None:
     """Reads the labels on the host."""
-    invalid = labels[targets == INVALID]
+    labels = labels.long()
+    invalid = labels[((labels < 0) | (labels >= vocab)) & (labels != ignore_index)]
     if len(invalid):
         raise ValueError(
             f"labels must be in [0, {vocab}) or equal ignore_index ({ignore_index}), "
@@ -91,25 +86,24 @@ def _start_reading(values: Tensor) -> Callable[[], list[int]]:
     return read
 
 
-def select_tokens(labels: Tensor, vocab: int, ignore_index: int, skip_ignored: bool) -> Tokens:
-    total, targets = len(labels), to_targets(labels, vocab, ignore_index)
-    listing = targets.new_zeros(2, token_pitch(total))
-    if not skip_ignored or (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
+def select_tokens(
+    labels: Tensor, vocab: int, ignore_index: int, skip_ignored: bool, backend: Backend
+) -> tuple[Tokens, Tensor]:
+    """The tokens, and a table for them that has seen no column."""
+    total = len(labels)
+    skip_ignored = skip_ignored and not (labels.is_cuda and torch.cuda.is_current_stream_capturing())
+    table, listing, counts = backend.list_tokens(labels, vocab, ignore_index, scored_first=skip_ignored)
+    if not skip_ignored:
         if labels.is_cpu:
-            reject_invalid(labels, targets, vocab, ignore_index)
-        listing[0, :total], listing[1, :total] = torch.arange(total, device=labels.device), targets
-        return Tokens(listing, total, total, holds_ignored=True, device_count=targets.new_full((1,), total))
+            reject_invalid(labels, vocab, ignore_index)
+        return Tokens(listing, total, total, holds_ignored=True, device_count=counts[:1]), table
 
-    marks = torch.stack((targets != IGNORED, targets == INVALID))
-    counts = marks.sum(1, dtype=torch.int32)
     read_counts = _start_reading(counts)
-    order = marks[0].view(torch.uint8).argsort(descending=True, stable=True)
-    listing[0, :total], listing[1, :total] = order, targets[order]
 
     def receive_count() -> int:
         scored, invalid = read_counts()
         if invalid:
-            reject_invalid(labels, targets, vocab, ignore_index)
+            reject_invalid(labels, vocab, ignore_index)
         return scored
 
-    return Tokens(listing, total, total, holds_ignored=False, device_count=counts[:1], receive_count=receive_count)
+    return Tokens(listing, total, total, False, device_count=counts[:1], receive_count=receive_count), table

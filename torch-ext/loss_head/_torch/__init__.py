@@ -3,6 +3,7 @@
 from .gradients import exps_to_gradient, logits_gradient, project_gradient, scale_rows
 from .scores import finish
 from .statistics import choose_ref, parallel_tiles, score_block, score_logits
+from .tokens import list_tokens
 
 READS_DEVICE_COUNT: bool = False
 
@@ -11,6 +12,7 @@ __all__ = [
     "choose_ref",
     "exps_to_gradient",
     "finish",
+    "list_tokens",
     "logits_gradient",
     "parallel_tiles",
     "project_gradient",

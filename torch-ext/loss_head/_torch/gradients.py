@@ -7,8 +7,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from .._primitives import Block, Logits, TargetRows, Terms, Transform, top_tolerance
+from .._primitives import Block, Logits, TargetRows, Terms, Transform, Upstream, top_tolerance
 from .._table import IGNORED, UNDERFLOW
+from .._terms import whole_terms
 from .slabs import column_numbers, logits_slabs, projected_levels, row_spans, slab_spans, times_slope
 
 
@@ -48,7 +49,8 @@ def exps_to_gradient(exps: Tensor, targets: Tensor, lift: Tensor, terms: Terms, 
         out[rows, cols] = _with_target(values, column_numbers(cols, out.device), targets[rows], terms.of(rows))
 
 
-def logits_gradient(logits: Logits, terms: Terms, out: Tensor) -> None:
+def logits_gradient(logits: Logits, table: Tensor, upstream: Upstream, out: Tensor) -> None:
+    terms = whole_terms(table[:, : len(logits.targets)], upstream, logits.vocab, logits.transform)
     for rows, cols, index, levels in logits_slabs(logits):
         targets = logits.targets[rows]
         values = _from_levels(levels, column_numbers(cols, out.device), targets, terms.of(rows), logits.transform)

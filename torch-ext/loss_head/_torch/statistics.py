@@ -9,7 +9,9 @@ from torch import Tensor
 
 from .._primitives import Block, Logits
 from .._table import DOT_SLACK, HEADROOM_NATS, LOWEST, SAFE_NATS, UNDERFLOW, Row, Wanted
+from .scores import finish
 from .slabs import column_numbers, logits_slabs, projected_levels, row_spans, slab_spans, times_slope, to_levels
+from .tokens import new_table, to_targets
 
 
 def parallel_tiles(weight: Tensor) -> int:
@@ -83,7 +85,12 @@ def score_block(
                     earlier.mul_(((ref - refs[-1]) * gain).exp_()[:, None])
 
 
-def score_logits(logits: Logits, table: Tensor, wanted: Wanted) -> None:
-    for rows, cols, _, levels in logits_slabs(logits):
-        columns = column_numbers(cols, levels.device)
-        _merge(table[:, rows], levels, columns, logits.targets[rows], logits.vocab, logits.transform.gain, wanted)
+def score_logits(logits: Logits, labels: Tensor, ignore_index: int, wanted: Wanted) -> Tensor:
+    table = new_table(len(labels), labels.device)
+    if len(labels):
+        logits.targets.copy_(to_targets(labels, logits.vocab, ignore_index))
+        for rows, cols, _, levels in logits_slabs(logits):
+            columns = column_numbers(cols, levels.device)
+            _merge(table[:, rows], levels, columns, logits.targets[rows], logits.vocab, logits.transform.gain, wanted)
+        finish(table[:, : len(labels)], logits.targets, logits.vocab, logits.transform, wanted)
+    return table

@@ -7,6 +7,7 @@ from .rows import choose_ref, scale_rows
 from .scores import finish
 from .statistics import score_block
 from .tiles import parallel_tiles
+from .tokens import list_tokens
 
 INTERPRETED: bool = intrinsics.INTERPRETED.value
 READS_DEVICE_COUNT: bool = True
@@ -17,6 +18,7 @@ __all__ = [
     "choose_ref",
     "exps_to_gradient",
     "finish",
+    "list_tokens",
     "logits_gradient",
     "parallel_tiles",
     "project_gradient",

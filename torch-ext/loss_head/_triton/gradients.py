@@ -20,7 +20,10 @@ _PASS_ROWS, _PASS_COLS = rows_per_program(4), 1024
 
 @triton.jit
 def _column(term: tl.tensor, rows: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    return tl.load(term + rows, exists, 0.0)[:, None]
+    """Without `rows`, the term is one token's value rather than a pointer."""
+    if rows is not None:
+        term = tl.load(term + rows, exists, 0.0)[:, None]
+    return term
 
 
 @triton.jit

@@ -44,15 +44,31 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def settled(accumulator: tl.tensor) -> tl.tensor:
-    """The same values, at no cost, as the accumulator's one use.
+def opaque(tile: tl.tensor) -> tl.tensor:
+    """The same FP32 values, at no cost, where the compiler cannot see through them.
 
-    If the accumulator itself is used inside a branch, Triton puts a wait for the tensor cores there, and ptxas then
-    serialises every MMA of the main loop.
+    An accumulator that is itself used inside a branch gets a wait for the tensor cores there, and ptxas then serialises
+    every MMA of the main loop. And LLVM packs the mask of a bare selection into integers, which doubles its cost.
     """
     if NVIDIA:
-        accumulator = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [accumulator], tl.float32, False, 1)
-    return accumulator
+        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [tile], tl.float32, False, 1)
+    return tile
+
+
+@triton.jit
+def store_in_layout(addresses: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Stores FP32 from the threads that hold it. `tl.store` first moves it through shared memory, past two barriers."""
+    if NVIDIA:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.f32 [$1], $2; mov.b32 $0, 0; }",
+            "=r,l,f,r",
+            [addresses.to(tl.int64), values, mask.to(tl.int32)],
+            tl.int32,
+            False,
+            1,
+        )
+    else:
+        tl.store(addresses, values, mask)
 
 
 @triton.jit

@@ -10,13 +10,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._primitives import Logits, Terms
-from .._table import Wanted
+from .._primitives import Logits, Terms, Upstream
+from .._table import Row, Wanted, token_pitch
 from .gradients import gradient_of
 from .intrinsics import narrow
-from .layout import EARLIER, IGNORED, TARGET, WANT_TOP1
-from .numerics import LOG2E, NEG_INF, row_sums, to_levels
+from .layout import (
+    EARLIER,
+    IGNORED,
+    OTHERS_PROB,
+    TARGET,
+    TARGET_EXCESS,
+    TARGET_PROB,
+    TARGET_SLOPE,
+    TOP,
+    TOP_EXCESS,
+    TOP_PROB,
+    WANT_TOP1,
+)
+from .numerics import LOG2E, LOWEST, NEG_INF, row_sums, to_levels
+from .scores import write_scores
 from .tiles import constant, launch
+from .tokens import to_targets
 from .totals import empty, merge, rebase, store_totals, summarise
 
 _LANES, _STEPS, _SCORE_WARPS = 1024, 8, 4
@@ -39,7 +53,8 @@ def _rows_of(values: Tensor) -> _Rows:
         dims = [(math.prod(values.shape[:-1]), values.shape[-1])]
     starts = None
     for size, stride in dims or [(1, 0)]:
-        steps = torch.arange(size, device=values.device) * (stride // unit)
+        step, device = stride // unit, values.device
+        steps = torch.arange(0, size * step, step, device=device) if step else torch.arange(size, device=device) * 0
         starts = steps if starts is None else (starts[:, None] + steps).flatten()
     assert starts is not None
     return _Rows(values, starts, values.stride(-1), constant(unit))
@@ -55,13 +70,16 @@ def _across_lanes(values: tl.tensor) -> tl.tensor:
     return tl.sum(row_sums(values[None, :]))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["labels", "ignore_index"])
 def score_logits_kernel(
     logits: tl.tuple,
+    labels: tl.tensor,
+    ignore_index: tl.int64,
     targets: tl.tensor,
     table: tl.tensor,
     pitch: tl.int64,
     vocab: tl.int32,
+    natural_gain: tl.float32,
     gain: tl.float32,
     squash: tl.tensor,
     per_column: tl.float32,
@@ -71,7 +89,8 @@ def score_logits_kernel(
 ) -> None:
     """Each lane keeps totals of its own columns, so threads meet only at the target and at the end of the row."""
     row = tl.program_id(0)
-    target = tl.load(targets + row)
+    target = to_targets(tl.load(labels + row), vocab, ignore_index)
+    tl.store(targets + row, target)
     table += row
     lanes, steps = tl.arange(0, LANES), tl.arange(0, STEPS)[None, :] * LANES
     addresses = _addresses(logits, row, lanes[:, None] + steps)
@@ -108,20 +127,48 @@ def score_logits_kernel(
         _across_lanes(share),
     )
     store_totals(table, pitch, None, (top,) + sums, WANTED)
+    tl.debug_barrier()
+    one = tl.zeros((1,), tl.int32)
+    write_scores(table + one, pitch, one + target, one == 0, natural_gain, squash, per_column, WANTED)
 
 
-def score_logits(logits: Logits, table: Tensor, wanted: Wanted) -> None:
-    transform = logits.transform
-    launch(
-        score_logits_kernel,
-        len(logits.targets),
-        *(_rows_of(logits.values), logits.targets, table, table.stride(0), logits.vocab),
-        *(transform.gain * LOG2E.value, transform.squash, 1 / logits.vocab),
-        WANTED=wanted.value,
-        LANES=_LANES,
-        STEPS=_STEPS,
-        num_warps=_SCORE_WARPS,
-    )
+def score_logits(logits: Logits, labels: Tensor, ignore_index: int, wanted: Wanted) -> Tensor:
+    transform, table = logits.transform, labels.new_zeros(len(Row), token_pitch(len(labels)), dtype=torch.float32)
+    if len(labels):
+        launch(
+            score_logits_kernel,
+            len(labels),
+            *(_rows_of(logits.values), labels.contiguous(), ignore_index, logits.targets, table, table.stride(0)),
+            *(logits.vocab, transform.gain, transform.gain * LOG2E.value, transform.squash, 1 / logits.vocab),
+            WANTED=wanted.value,
+            LANES=_LANES,
+            STEPS=_STEPS,
+            num_warps=_SCORE_WARPS,
+        )
+    return table
+
+
+@triton.jit
+def _whole_terms(
+    table: tl.tensor, pitch: tl.tensor, upstream: tl.tuple, row: tl.tensor, chain: tl.tensor, squash: tl.tensor
+) -> tl.tuple:
+    """One token's `_terms.whole_terms`. As torch ops they take longer to launch than this kernel takes to run."""
+    table += row
+    logprobs = tl.load(upstream.logprobs + row) * chain
+    factor, target, slope = -logprobs, logprobs * tl.load(table + OTHERS_PROB * pitch), 0.0
+    top_prob, target_prob = tl.load(table + TOP_PROB * pitch), tl.load(table + TARGET_PROB * pitch)
+    if upstream.logsumexp is not None:
+        logsumexp = tl.load(upstream.logsumexp + row) * chain
+        factor += logsumexp
+        target += logsumexp * target_prob
+    if upstream.entropy is not None:
+        entropy = tl.load(upstream.entropy + row) * chain
+        factor -= entropy * tl.load(table + TOP_EXCESS * pitch)
+        target -= entropy * target_prob * tl.load(table + TARGET_EXCESS * pitch)
+        slope = -entropy * top_prob
+    if squash is not None:
+        target *= tl.load(table + TARGET_SLOPE * pitch)
+    return tl.maximum(tl.load(table + TOP * pitch), LOWEST), factor * top_prob, slope, target
 
 
 @triton.jit
@@ -129,9 +176,12 @@ def logits_gradient_kernel(
     logits: tl.tuple,
     out: tl.tuple,
     targets: tl.tensor,
-    terms: tl.tuple,
+    table: tl.tensor,
+    pitch: tl.int64,
+    upstream: tl.tuple,
     vocab: tl.int32,
     cols: tl.int32,
+    chain: tl.float32,
     gain: tl.float32,
     squash: tl.tensor,
     COLS: tl.constexpr,
@@ -143,19 +193,23 @@ def logits_gradient_kernel(
     scored = columns < tl.where(target == IGNORED, 0, vocab)
     levels = to_levels(tl.load(_addresses(logits, row, columns), scored, 0.0).to(tl.float32), squash)
 
-    one = tl.zeros((1,), tl.int32)
-    values = gradient_of(levels, one + (target - col_tile * COLS), one + row, one == 0, gain, squash, terms)
+    ref, linear, slope, entry = _whole_terms(table, pitch, upstream, row, chain, squash)
+    terms = Terms(ref, linear, None if upstream.entropy is None else slope, None, entry)
+    local_target = tl.zeros((1,), tl.int32) + (target - col_tile * COLS)
+    values = gradient_of(levels, local_target, None, None, gain, squash, terms)
     values = tl.where(scored, values, 0.0)
     tl.store(_addresses(out, row, columns), narrow(values, out.base.dtype.element_ty), columns < cols)
 
 
-def logits_gradient(logits: Logits, terms: Terms, out: Tensor) -> None:
-    source, cols = _rows_of(logits.values), out.shape[-1]
+def logits_gradient(logits: Logits, table: Tensor, upstream: Upstream, out: Tensor) -> None:
+    source, cols, transform = _rows_of(logits.values), out.shape[-1], logits.transform
+    upstream = Upstream(upstream.logprobs.contiguous(), *(g if g is None else g.contiguous() for g in upstream[1:]))
     launch(
         logits_gradient_kernel,
         len(logits.targets) * math.ceil(cols / _GRADIENT_COLS),
         *(source, source._replace(base=out) if out.stride() == logits.values.stride() else _rows_of(out)),
-        *(logits.targets, terms, logits.vocab, cols, logits.transform.gain * LOG2E.value, logits.transform.squash),
+        *(logits.targets, table, table.stride(0), upstream, logits.vocab, cols),
+        *(transform.chain, transform.gain * LOG2E.value, transform.squash),
         COLS=_GRADIENT_COLS,
         num_warps=_GRADIENT_WARPS,
     )

@@ -12,10 +12,14 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._primitives import Block
-from .._table import round_up
-from .intrinsics import add_dot, narrow, settled
+from .._table import round_up, spans
+from .intrinsics import add_dot, narrow, opaque
 from .numerics import to_levels
 from .tiles import choose_tile, constant, fits_descriptor, launch, processor
+
+# Persistent programs drift apart until they no longer share their operands in L2, which triples the reads from memory.
+# A new launch lines them up again, each time they have advanced this far along the hidden dimension in all.
+_DEPTH_PER_LAUNCH = 2**17
 
 
 class Place(NamedTuple):
@@ -26,6 +30,7 @@ class Place(NamedTuple):
     rows: Any  # all of its row numbers
     in_block: Any  # which of those exist
     targets: Any  # counted from `col`
+    warp_targets: Any  # the same in runs of 32, which every warp holds and so can search without a barrier
     width: Any  # the block's columns from `col` on
     out_pitch: Any
 
@@ -68,15 +73,12 @@ def _main_loop(
 
 @triton.jit
 def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
-    """A tile is stored in parts, since staging all of it would cost the main loop one of its stages."""
+    """A tile is stored in parts, so that one drains to memory while the next is computed."""
     if PARTS == 1:
         parts = (tile,)
     else:
-        tl.static_assert(PARTS == 4)
-        even, odd = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, 2, tile.shape[1] // 4)), (0, 3, 1, 2)))
-        first, third = tl.split(even)
-        second, fourth = tl.split(odd)
-        parts = (first, second, third, fourth)  # type: ignore[assignment]
+        tl.static_assert(PARTS == 2)
+        parts = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
     return parts
 
 
@@ -91,7 +93,7 @@ def store_part(out: tl.tensor, values: tl.tensor, place: tl.tuple, offset: tl.te
         tl.store(addresses, narrow(values, out.dtype.element_ty), place.in_block[:, None] & (columns < place.out_pitch))
 
 
-@triton.jit(do_not_specialize=["rows", "cols", "first", "first_row"])
+@triton.jit(do_not_specialize=["rows", "cols", "first", "first_row", "start", "stop"])
 def project_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -105,6 +107,8 @@ def project_kernel(
     cols: tl.int32,
     first: tl.int32,
     first_row: tl.int32,
+    start: tl.int32,
+    stop: tl.int32,
     width: tl.int32,
     gain: tl.float32,
     squash: tl.tensor,
@@ -116,10 +120,10 @@ def project_kernel(
     if count is not None:
         rows = tl.minimum(rows, tl.load(count) - first_row)
     row_tiles, col_tiles = tl.cdiv(rows, TILE.rows), tl.cdiv(cols, TILE.cols)
-    step = tl.num_programs(0)
+    start, step = start + tl.program_id(0), tl.num_programs(0)
     # A counter of its own unties the epilogue from the next tile's loads, which can then start before it.
-    finished = tl.program_id(0) - step
-    for tile in tl.range(tl.program_id(0), row_tiles * col_tiles, step, flatten=TILE.flatten):
+    finished = start - step
+    for tile in tl.range(start, tl.minimum(stop, row_tiles * col_tiles), step, flatten=TILE.flatten):
         row_tile, col_tile = _locate(tile, row_tiles, col_tiles, TILE.group)
         finished += step
         if True if tripped is None else tl.load(tripped + row_tile) != 0:
@@ -131,11 +135,15 @@ def project_kernel(
             row, col = row_tile * TILE.rows, col_tile * TILE.cols
             numbers = row + tl.arange(0, TILE.rows)
             local_targets = tl.load(targets + numbers, numbers < rows, -1) - (first + col)
-            place = Place(row, col, numbers, numbers < rows, local_targets, cols - col, strides.out)
+            runs = ()
+            for run in tl.static_range(TILE.rows // 32):
+                some = row + run * 32 + tl.arange(0, 32)
+                runs += (tl.load(targets + some, some < rows, -1) - (first + col),)  # type: ignore[assignment]
+            place = Place(row, col, numbers, numbers < rows, local_targets, runs, cols - col, strides.out)
             if bias is not None:
                 columns = col + tl.arange(0, TILE.cols)
                 raw += tl.load(bias + columns, columns < cols, 0.0)[None, :]
-            EPILOGUE(to_levels(settled(raw), squash), place, out, gain, squash, state, TILE)
+            EPILOGUE(to_levels(opaque(raw), squash), place, out, gain, squash, state, TILE)
 
 
 class _Strides(NamedTuple):
@@ -179,11 +187,13 @@ def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped
     """
     tile, hidden, weight = choose_tile(block.weight), _aligned(block.hidden), block.weight
     (rows, width), cols = hidden.shape, len(weight)
-    programs = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
+    tiles = programs = per_launch = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
     operands: tuple[Any, Any, Any] = (hidden, weight, out)
     strides = _Strides(hidden.stride(0), weight.stride(0), weight.stride(1), 0 if out is None else out.stride(0))
     if tile.descriptors:
         programs, strides = min(programs, processor(weight.device).multiprocessors), _Strides()
+        if tripped is None:
+            per_launch = programs * max(_DEPTH_PER_LAUNCH // width, 1)
         operands = (
             TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
             TensorDescriptor.from_tensor(weight, [tile.cols, tile.depth]),
@@ -193,14 +203,15 @@ def project(block: Block, epilogue: Any, state: Any, out: Tensor | None, tripped
         )
     flatten, tf32 = tile.descriptors and tripped is None, weight.dtype == torch.float32 and _tf32_allowed(weight.device)
     constants = (tile.rows, tile.cols, tile.depth, tile.group, tile.parts, tile.descriptors, flatten, tf32)
-    launch(
-        project_kernel,
-        programs,
-        *(*operands, block.bias, block.targets, tripped, block.device_count, strides),
-        *(rows, cols, block.first, block.first_row, width),
-        *(block.transform.gain * math.log2(math.e), block.transform.squash, state),
-        EPILOGUE=epilogue,
-        TILE=_TileConstants(*map(constant, constants)),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    for span in spans(tiles, per_launch):
+        launch(
+            project_kernel,
+            programs,
+            *(*operands, block.bias, block.targets, tripped, block.device_count, strides),
+            *(rows, cols, block.first, block.first_row, span.start, span.stop, width),
+            *(block.transform.gain * math.log2(math.e), block.transform.squash, state),
+            EPILOGUE=epilogue,
+            TILE=_TileConstants(*map(constant, constants)),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )

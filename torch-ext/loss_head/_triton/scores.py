@@ -19,22 +19,18 @@ from .totals import load_totals
 _TOKENS = 256
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def finish_kernel(
+@triton.jit
+def write_scores(
     table: tl.tensor,
-    pitch: tl.int64,
-    targets: tl.tensor,
-    tokens: tl.int32,
-    gain: tl.float32,
+    pitch: tl.tensor,
+    target: tl.tensor,
+    exists: tl.tensor,
+    gain: tl.tensor,
     squash: tl.tensor,
-    per_column: tl.float32,
+    per_column: tl.tensor,
     WANTED: tl.constexpr,
-    TOKENS: tl.constexpr,
 ) -> None:
-    numbers = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    exists = numbers < tokens
-    table += numbers
-    target = tl.load(targets + numbers, exists, IGNORED)
+    """`table` points at each token's own column."""
     scored = target != IGNORED  # The scores of ignored tokens stay at the 0 that the table starts with.
     top, mass, moment, squares, depth, share = load_totals(table, pitch, exists, WANTED)
     level = tl.load(table + row.TARGET * pitch, exists & (target != INVALID), float("nan"))
@@ -74,6 +70,23 @@ def finish_kernel(
         mean_gap = depth + tl.where(share > 0, share * (base - peak), 0.0) + (level - peak) * per_column
         tl.store(table + row.MEAN_LOGITS * pitch, (peak + mean_gap) * gain, scored)
         tl.store(table + row.MEAN_LOGPROB * pitch, mean_gap * gain - log_norm, scored)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def finish_kernel(
+    table: tl.tensor,
+    pitch: tl.int64,
+    targets: tl.tensor,
+    tokens: tl.int32,
+    gain: tl.float32,
+    squash: tl.tensor,
+    per_column: tl.float32,
+    WANTED: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    numbers = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    target = tl.load(targets + numbers, numbers < tokens, IGNORED)
+    write_scores(table + numbers, pitch, target, numbers < tokens, gain, squash, per_column, WANTED)
 
 
 def finish(table: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:

@@ -14,7 +14,7 @@ from .. import _table
 from .._primitives import Block, Terms
 from .._table import Row, Wanted, token_pitch
 from .gradients import gradient_epilogue
-from .intrinsics import INTERPRETED
+from .intrinsics import INTERPRETED, opaque, store_in_layout
 from .layout import EARLIER, REF, TARGET, WANT_TOP1
 from .numerics import LOG2E, LOWEST, NEG_INF, split_columns, times_slope
 from .projection import column_parts, project, store_part
@@ -22,7 +22,7 @@ from .tiles import choose_tile, constant, launch
 from .totals import add, empty, load_totals, merge, store_totals, summarise
 
 _SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
-_LOADS_IN_FLIGHT = 96
+_LOADS_IN_FLIGHT = 48
 
 
 class _Sinks(NamedTuple):
@@ -36,26 +36,36 @@ class _Sinks(NamedTuple):
 
 
 @triton.jit
-def _take_out_targets(levels: tl.tensor, place: tl.tuple, sinks: tl.tuple) -> tl.tuple:
-    """Records what the table needs of the targets. Returns the others' levels, with -inf elsewhere, and their top."""
-    table = sinks.table + place.rows
-    coarse, fine = split_columns(levels.shape[1])
+def _any_target(place: tl.tuple, start: tl.constexpr, stop: tl.constexpr) -> tl.tensor:
+    found = tl.zeros((32,), tl.int32)
+    for run in tl.static_range(len(place.warp_targets)):
+        found |= ((place.warp_targets[run] >= start) & (place.warp_targets[run] < stop)).to(tl.int32)
+    return tl.max(found) != 0
 
-    # Few tiles have an edge or a target, and masks cost as much as the statistics.
-    if place.width < levels.shape[1]:
+
+@triton.jit
+def _take_out_targets(levels: tl.tensor, place: tl.tuple, sinks: tl.tuple, TILE: tl.tuple) -> tl.tuple:
+    """Records what the table needs of the targets. Returns the others' levels, with -inf elsewhere, and their top."""
+    COLS: tl.constexpr = TILE.cols // TILE.parts
+    coarse, fine = split_columns(TILE.cols)
+
+    # Few parts have an edge or a target, and masks cost as much as the statistics.
+    if place.width < TILE.cols:
         levels = tl.where(coarse < place.width - fine, levels, NEG_INF)
-    has_target = (place.targets >= 0) & (place.targets < levels.shape[1])
-    any_target = tl.max(has_target.to(tl.int32)) != 0
-    level = tl.zeros((levels.shape[0],), tl.float32)
-    if any_target:
-        is_target = coarse == place.targets[:, None] - fine
-        level = tl.sum(tl.where(is_target, levels, 0.0), 1)
-        tl.store(table + TARGET * sinks.table_pitch, level, has_target)
-        levels = tl.where(is_target, NEG_INF, levels)
+    level = tl.zeros((TILE.rows,), tl.float32)
+    for part in tl.static_range(TILE.parts):
+        if _any_target(place, part * COLS, (part + 1) * COLS):
+            # The first test is a constant in each register, so the other parts get no code.
+            is_target = (coarse // COLS == part) & (coarse == place.targets[:, None] - fine)
+            level += tl.sum(column_parts(tl.where(is_target, levels, 0.0), TILE.parts)[part], 1)
+            levels = opaque(tl.where(is_target, NEG_INF, levels))
     top = tl.max(levels, 1)
+
+    table, has_target = sinks.table + place.rows, (place.targets >= 0) & (place.targets < TILE.cols)
+    store_in_layout(table + TARGET * sinks.table_pitch, level, has_target)
     if WANT_TOP1 & sinks.wanted:
         # Which side of the target its tile's other columns lie on matters only in a tie.
-        if any_target:
+        if _any_target(place, 0, TILE.cols):
             if tl.max((has_target & (top == level)).to(tl.int32)) != 0:
                 earlier = tl.max(tl.where(coarse < place.targets[:, None] - fine, levels, NEG_INF), 1)
                 tl.store(table + EARLIER * sinks.table_pitch, earlier, has_target)
@@ -74,7 +84,7 @@ def _statistics_epilogue(
 ) -> None:
     if exps_out is not None:
         ref = tl.load(sinks.table + place.rows + REF * sinks.table_pitch, place.in_block, 0.0)
-    levels, top = _take_out_targets(levels, place, sinks)
+    levels, top = _take_out_targets(levels, place, sinks, TILE)
     parts, totals = column_parts(levels, TILE.parts), empty(top)
     COLS: tl.constexpr = TILE.cols // TILE.parts
     for part in tl.static_range(TILE.parts):
@@ -88,7 +98,7 @@ def _statistics_epilogue(
                 store_part(exps_out, times_slope(exps, tl.maximum(parts[part], -1.0), squash), place, part * COLS, TILE)
             totals = add(totals, more)
     partials = sinks.partials + (place.col // TILE.cols).to(tl.int64) * sinks.totals * sinks.pitch + place.rows
-    store_totals(partials, sinks.pitch, place.in_block, totals, sinks.wanted)
+    store_totals(partials, sinks.pitch, place.in_block, totals, sinks.wanted, IN_LAYOUT=True)
 
 
 @triton.jit

@@ -19,12 +19,12 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     group: int = 8  # row tiles that sweep the vocabulary together and share its trip through L2
-    parts: int = 1  # column slices in which a tile is stored: 1 or 4
+    parts: int = 1  # column slices in which a tile is stored: 1 or 2
     # Tensor descriptors, and one persistent program per multiprocessor. Otherwise pointers, and a program per tile.
     descriptors: bool = False
 
 
-HOPPER = Tile(128, 256, 64, warps=8, stages=4, group=16, parts=4, descriptors=True)
+HOPPER = Tile(128, 256, 64, warps=8, stages=3, group=16, parts=2, descriptors=True)
 # Within the 99 KiB of shared memory of the smallest NVIDIA GPUs, and the 64 KiB of AMD's.
 PORTABLE = Tile(128, 128, 64, warps=8, stages=3)
 PORTABLE_AMD = Tile(128, 128, 32, warps=8, stages=2)

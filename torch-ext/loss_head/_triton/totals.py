@@ -8,7 +8,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .intrinsics import saturate
+from .intrinsics import saturate, store_in_layout
 from .layout import DEPTH, MASS, MOMENT, SHARE, SQUARES, TOP, WANT_ENTROPY, WANT_MEAN, WANT_SQUARES
 from .numerics import LN2, LOWEST, NEG_INF, UNDERFLOW, row_sums
 
@@ -28,7 +28,8 @@ def summarise(
     squares, depth, share = moment, moment, moment
     if WANT_ENTROPY & WANTED:
         # -d 2^d never exceeds 0.54, so saturating changes only the NaN of a masked entry.
-        moment = row_sums(saturate(exps * -exponents)) * LN2
+        # A product with -1 folds into the next instruction; Triton's minus is a subtraction from 0, which does not.
+        moment = row_sums(saturate(exps * (exponents * -1.0))) * LN2
     if WANT_SQUARES & WANTED:
         squares = row_sums(exps * exps)
     if WANT_MEAN & WANTED:
@@ -89,14 +90,29 @@ def load_totals(source: tl.tensor, pitch: tl.tensor, mask: tl.tensor, WANTED: tl
 
 
 @triton.jit
-def store_totals(target: tl.tensor, pitch: tl.tensor, mask: tl.tensor, totals: tl.tuple, WANTED: tl.constexpr) -> None:
+def _store(addresses: tl.tensor, values: tl.tensor, mask: tl.tensor, IN_LAYOUT: tl.constexpr) -> None:
+    if IN_LAYOUT:
+        store_in_layout(addresses, values, mask)
+    else:
+        tl.store(addresses, values, mask)
+
+
+@triton.jit
+def store_totals(
+    target: tl.tensor,
+    pitch: tl.tensor,
+    mask: tl.tensor,
+    totals: tl.tuple,
+    WANTED: tl.constexpr,
+    IN_LAYOUT: tl.constexpr = False,
+) -> None:
     top, mass, moment, squares, depth, share = totals
-    tl.store(target + TOP * pitch, top, mask)
-    tl.store(target + MASS * pitch, mass, mask)
+    _store(target + TOP * pitch, top, mask, IN_LAYOUT)
+    _store(target + MASS * pitch, mass, mask, IN_LAYOUT)
     if WANT_ENTROPY & WANTED:
-        tl.store(target + MOMENT * pitch, moment, mask)
+        _store(target + MOMENT * pitch, moment, mask, IN_LAYOUT)
     if WANT_SQUARES & WANTED:
-        tl.store(target + SQUARES * pitch, squares, mask)
+        _store(target + SQUARES * pitch, squares, mask, IN_LAYOUT)
     if WANT_MEAN & WANTED:
-        tl.store(target + DEPTH * pitch, depth, mask)
-        tl.store(target + SHARE * pitch, share, mask)
+        _store(target + DEPTH * pitch, depth, mask, IN_LAYOUT)
+        _store(target + SHARE * pitch, share, mask, IN_LAYOUT)
