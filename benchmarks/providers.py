@@ -23,6 +23,7 @@ def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
         scores = loss_head.linear_logprobs(rows, weight, labels, memory_budget=job.budget, backend=backend)
     else:
         return (loss_head.linear_cross_entropy(rows, weight, labels, memory_budget=job.budget, backend=backend).loss,)
+    assert scores.logprobs is not None
     assert scores.entropy is not None
     return scores.logprobs, scores.entropy
 

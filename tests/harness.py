@@ -45,6 +45,14 @@ def logits(tokens=6, vocab=300, dtype=BF16, spread=3.0):
     return {"logits": values, "labels": torch.randint(vocab, shape).to(DEVICE)}
 
 
+def token_ids(shape, count, vocab, padded=0.2, including=None):
+    """With repeats and padding. One of each row's is the row's entry of `including`."""
+    ids = torch.randint(vocab, (*shape, count)).masked_fill(torch.rand(*shape, count) < padded, -1).to(DEVICE)
+    if including is not None:
+        ids[..., count // 2] = including.clamp_min(-1)
+    return ids
+
+
 def head_for(rows, labels, dtype=BF16, train=None):
     """A head whose logits are exactly `rows`: hidden is the identity."""
     rows = torch.as_tensor(rows, dtype=dtype, device=DEVICE)
@@ -101,7 +109,9 @@ def assert_gradients(actual, expected, inputs, error=None):
         error = max(GRADIENT_ERROR[value.dtype] for value in leaves(inputs).values())
     for name, reference in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (inputs[name].dtype, inputs[name].shape), name
-        assert relative_error(actual[name], reference) <= error, name
+        assert relative_error(actual[name], reference) <= error, (
+            f"{name}: {relative_error(actual[name], reference):.2e}"
+        )
 
 
 def compare(name, inputs, differentiate=None, *, atol=1e-4, error=None, **options):

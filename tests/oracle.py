@@ -14,9 +14,42 @@ def _transformed(logits, labels, logit_scale, softcap, temperature, ignore_index
     return z / temperature, torch.where(scored, labels, 0).long(), scored
 
 
+def _or_all_scored(labels, rows, ignore_index):
+    return torch.full(rows.shape[:-1], int(ignore_index == 0), device=rows.device) if labels is None else labels
+
+
+def _precise_log_softmax(z):
+    """Keeps a confident token's tiny log-probability, and its gradient."""
+    top = F.one_hot(z.argmax(-1), z.shape[-1]).bool()
+    gaps = torch.where(top, 0, z - z.gather(-1, z.argmax(-1, keepdim=True)))
+    return gaps - torch.where(top, 0, gaps.exp()).sum(-1, keepdim=True).log1p()
+
+
+def _picked(z, columns, support):
+    """Log-probabilities at `columns`: 0 at -1, and -inf without gradient outside the support."""
+    inside = torch.ones_like(z, dtype=torch.bool)
+    if support is not None:
+        spare = torch.zeros(*z.shape[:-1], z.shape[-1] + 1, dtype=torch.bool, device=z.device)
+        inside = spare.scatter(-1, support.long() + 1, True)[..., 1:] & ~z.isneginf()
+    log_p = _precise_log_softmax(torch.where(inside.any(-1, keepdim=True), z.masked_fill(~inside, -torch.inf), 0))
+    log_p = log_p.masked_fill(~inside, -torch.inf)
+    return log_p.gather(-1, columns.long().clamp_min(0)).masked_fill(columns < 0, 0)
+
+
 def token_logprobs(
-    logits, labels, *, logit_scale=1.0, softcap=None, temperature=1.0, ignore_index=-100, vocab_size=None, **_
+    logits,
+    labels,
+    *,
+    ids=None,
+    support=None,
+    logit_scale=1.0,
+    softcap=None,
+    temperature=1.0,
+    ignore_index=-100,
+    vocab_size=None,
+    **_,
 ):
+    labels = _or_all_scored(labels, logits, ignore_index)
     z, targets, scored = _transformed(logits, labels, logit_scale, softcap, temperature, ignore_index, vocab_size)
     log_p = z.log_softmax(-1)
     scores = {
@@ -27,10 +60,15 @@ def token_logprobs(
         "log_sum_sq_probs": (2 * log_p).logsumexp(-1).detach(),
     }
     scores = {name: torch.where(scored, score, 0) for name, score in scores.items()}
+    ids, support = (None if given is None else torch.where(scored[..., None], given, -1) for given in (ids, support))
+    if ids is not None or support is not None:
+        scores["logprobs"] = _picked(z, torch.where(scored, targets, -1)[..., None], support)[..., 0]
+        scores["id_logprobs"] = None if ids is None else _picked(z, ids, support)
     return SimpleNamespace(**scores, is_top1=(z.argmax(-1) == targets) & scored)
 
 
 def _project(hidden, weight, bias, labels, ignore_index=-100, vocab_size=None, **_):
+    labels = _or_all_scored(labels, hidden, ignore_index)
     hidden = torch.where((labels != ignore_index)[..., None], hidden.double(), 0)
     logits = hidden @ weight.double()[:vocab_size].T
     return logits if bias is None else logits + bias.double()[:vocab_size]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ._head import Head, HeadGradients, columns_of
 from ._matmul import matmul
+from ._picks import Picked
 from ._plan import Strategy
-from ._primitives import TargetRows, Terms, Upstream
+from ._primitives import Terms, Upstream, WeightRows
 from ._table import Row
-from ._terms import row_scale_terms
+from ._terms import fp16_unit, row_scale_terms
 
 
 def scale_formed(head: Head, grad_sum: Tensor, out: HeadGradients) -> Tensor | None:
@@ -25,49 +27,85 @@ def scale_formed(head: Head, grad_sum: Tensor, out: HeadGradients) -> Tensor | N
         head.backend.scale_rows(formed.weight, grad_sum.repeat(head.job.vocab), out.weight)
     if formed.bias is not None and out.bias is not None:
         torch.mul(formed.bias, grad_sum, out=out.bias)
-    return _hidden_gradient(head, formed_hidden, head.table[Row.FORMED_SCALE] * grad_sum)
+    return hidden_gradient(head, formed_hidden, head.table[Row.FORMED_SCALE] * grad_sum)
 
 
-def run_backward(head: Head, upstream: Upstream, out: HeadGradients, spent: Tensor) -> Tensor | None:
+def run_backward(
+    head: Head, upstream: Upstream, picked: Picked | None, out: HeadGradients, spent: Tensor
+) -> Tensor | None:
     """`spent` is a flag on the host, set once the stash no longer holds the E that forward kept."""
-    if head.plan.strategy is Strategy.FROZEN and upstream.is_row_scale:
-        terms, scale = row_scale_terms(head.table, upstream, head.job.vocab, head.transform)
-        assert terms.target is not None
-        plus = TargetRows(terms.target, head.weight, head.tokens.targets)
-        return _hidden_gradient(head, head.summed_rows(), scale, plus)
+    if picked is not None and picked.alone:
+        spent.fill_(1)
+        return _from_picks_alone(head, picked, out)
 
-    terms, scale = head.terms(head.table, upstream)
+    largest = None if picked is None else picked.largest
+    if head.plan.strategy is Strategy.FROZEN and upstream.is_row_scale:
+        terms, scale = row_scale_terms(head.table, upstream, head.job.vocab, head.transform, largest)
+        assert terms.target is not None
+        plus = WeightRows(terms.target[:, None], head.weight, head.tokens.targets[:, None])
+        if picked is not None:
+            plus = WeightRows(picked.over(scale).entries, head.weight, picked.columns)
+        return hidden_gradient(head, head.summed_rows(), scale, plus)
+
+    terms, scale = head.terms(head.table, upstream, largest)
     # Under a softcap E is no plain exponential, so its logarithm does not give the entropy's gradient.
     use_kept = (
         head.plan.strategy is Strategy.KEEP and not spent and not (head.job.softcapped and terms.slope is not None)
     )
     if not use_kept or terms.linear is not None or len(head.row_spans) * len(head.col_spans) > 1:
         spent.fill_(1)
-    return _hidden_gradient(head, _multiply_blocks(head, terms, scale, out, use_kept), scale)
 
+    def dense(exps: Tensor, rows: slice, cols: slice) -> Tensor:
+        kept = use_kept and rows.start == 0 and cols.stop == head.job.vocab
+        return _block_gradient(head, exps, rows, cols, terms.of(rows), kept)
 
-def _multiply_blocks(head: Head, terms: Terms, scale: Tensor, out: HeadGradients, use_kept: bool) -> Tensor | None:
-    """Runs dX and dW over the blocks, the kept one first: its memory then serves the others. Returns unscaled dX."""
-    scratch = head.stash if head.plan.strategy is Strategy.KEEP else head.new_scratch()
     summed = head.table.new_empty(head.tokens.active, head.job.width) if head.job.hidden_grad else None
+    _multiply_blocks(head, dense, None if picked is None else picked.over(scale), scale, summed, out)
+    return hidden_gradient(head, summed, scale)
+
+
+def _from_picks_alone(head: Head, picked: Picked, out: HeadGradients) -> Tensor | None:
+    """Under a support, dZ is 0 outside it: nothing is projected, and with few picks dX needs no GEMM either."""
+    scale = fp16_unit(picked.largest).masked_fill_(picked.largest == 0, 0)
+    picked, gathers = picked.over(scale), not head.job.many_picks
+    summed = head.table.new_zeros(head.tokens.active, head.job.width) if head.job.hidden_grad else None
+    if not gathers or head.job.weight_grad or head.job.bias_grad:
+        sums = None if gathers else summed
+        _multiply_blocks(head, lambda exps, *_: exps.view(head.hidden.dtype).zero_(), picked, scale, sums, out)
+    plus = WeightRows(picked.entries, head.weight, picked.columns) if gathers else None
+    return hidden_gradient(head, summed, scale, plus)
+
+
+def _multiply_blocks(
+    head: Head,
+    fill: Callable[[Tensor, slice, slice], Tensor],
+    picked: Picked | None,
+    scale: Tensor,
+    summed: Tensor | None,
+    out: HeadGradients,
+) -> None:
+    """Runs dX, unscaled, into `summed`, and dW. `fill` turns a block's memory into its dense gradient.
+
+    The kept block comes first, and its memory then serves the others.
+    """
+    scratch = head.stash if head.plan.strategy is Strategy.KEEP else head.new_scratch()
     for cols in reversed(head.col_spans):
         weight_out = weight_sum = None if out.weight is None else out.weight[cols]
         if weight_out is not None and weight_out.dtype != torch.float32 and len(head.row_spans) > 1:
             weight_sum = torch.empty_like(weight_out, dtype=torch.float32)
         sums = HeadGradients(weight_sum, None if out.bias is None else out.bias[cols])
         for rows in head.row_spans:
-            gradient = _block_gradient(head, scratch, rows, cols, terms.of(rows), use_kept)
-            use_kept = False
+            gradient = fill(head.exps_in(scratch, rows, cols), rows, cols)
+            if picked is not None:
+                head.backend.put_picks(gradient, picked.columns[rows], picked.entries[rows], cols.start)
             if summed is not None:
                 matmul(summed[rows], gradient, head.weight[cols], add=cols.stop < head.job.vocab)
             head.add_head_gradients(sums, gradient, scale[rows], rows)
         if weight_out is not None and weight_sum is not None and weight_sum is not weight_out:
             weight_out.copy_(weight_sum)
-    return summed
 
 
-def _block_gradient(head: Head, scratch: Tensor, rows: slice, cols: slice, terms: Terms, kept: bool) -> Tensor:
-    exps = head.exps_in(scratch, rows, cols)
+def _block_gradient(head: Head, exps: Tensor, rows: slice, cols: slice, terms: Terms, kept: bool) -> Tensor:
     gradient = head.gradient_from_exps(exps, rows, cols, terms) if kept else exps.view(head.hidden.dtype)
     if not kept or terms.slope is not None:
         only = _nearly_uniform(head, rows) if kept else None
@@ -80,7 +118,7 @@ def _nearly_uniform(head: Head, rows: slice) -> Tensor:
     return head.table[Row.ENTROPY, rows] > max(math.log(head.job.vocab) - 0.5**2 / 2, 0)
 
 
-def _hidden_gradient(head: Head, summed: Tensor | None, scale: Tensor, plus: TargetRows | None = None) -> Tensor | None:
+def hidden_gradient(head: Head, summed: Tensor | None, scale: Tensor, plus: WeightRows | None = None) -> Tensor | None:
     if summed is None:
         return None
     all_listed = head.tokens.active == head.tokens.total

@@ -35,25 +35,48 @@ def shape(name: str, value: Tensor, expected: Sequence[int], reason: str) -> Non
         raise ValueError(f"{name} must have shape {list(expected)}, {reason}, got {list(value.shape)}")
 
 
-def rows_with_labels(name: str, value: Any, last: str, labels: Any) -> None:
-    """`value` is `[..., last]` and `labels` is `[...]`."""
-    tensor(name, value, FLOATS)
+def rows(name: str, value: Any, last: str, device: torch.device | None = None) -> None:
+    """`value` is `[..., last]`."""
+    tensor(name, value, FLOATS, device)
     if value.ndim == 0 or value.shape[-1] == 0:
         raise ValueError(f"{name} must have shape [..., {last}] with {last} at least 1, got {list(value.shape)}")
-    tensor("labels", labels, _INTEGERS, value.device)
-    shape("labels", labels, value.shape[:-1], f"that of {name} without its last dimension")
 
 
-def head(hidden: Tensor, weight: Any, bias: Any) -> None:
-    tensor("weight", weight, FLOATS, hidden.device)
+def per_token(name: str, value: Any, dtypes: Sequence[torch.dtype], rows_name: str, rows: Tensor) -> Tensor:
+    """One entry for each of `rows`. Returns it flat."""
+    tensor(name, value, dtypes, rows.device)
+    shape(name, value, rows.shape[:-1], f"that of {rows_name} without its last dimension")
+    return value.reshape(-1)
+
+
+def labels(value: Any, rows_name: str, rows: Tensor) -> Tensor:
+    return per_token("labels", value, _INTEGERS, rows_name, rows)
+
+
+def token_ids(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:
+    """Returns them as `[tokens, K]`."""
+    tensor(name, value, _INTEGERS, rows.device)
+    if value.ndim != rows.ndim or tuple(value.shape[:-1]) != tuple(rows.shape[:-1]):
+        expected = ", ".join([*(str(size) for size in rows.shape[:-1]), "K"])
+        raise ValueError(
+            f"{name} must have shape [{expected}], that of {rows_name} but for its last dimension, "
+            f"got {list(value.shape)}"
+        )
+    return value.flatten(0, -2) if value.ndim > 1 else value[None]
+
+
+def head(hidden: Any, weight: Any, bias: Any, prefix: str = "", device: torch.device | None = None) -> None:
+    """`prefix` starts the three arguments' names."""
+    rows(f"{prefix}hidden", hidden, "H", device)
+    tensor(f"{prefix}weight", weight, FLOATS, hidden.device)
     if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
         raise ValueError(
-            f"weight must have shape [V, {hidden.shape[-1]}] with V at least 1, to match the last dimension of hidden, "
-            f"got {list(weight.shape)}"
+            f"{prefix}weight must have shape [V, {hidden.shape[-1]}] with V at least 1, "
+            f"to match the last dimension of {prefix}hidden, got {list(weight.shape)}"
         )
     if bias is not None:
-        tensor("bias", bias, FLOATS, hidden.device)
-        shape("bias", bias, weight.shape[:1], "one entry for each row of weight")
+        tensor(f"{prefix}bias", bias, FLOATS, hidden.device)
+        shape(f"{prefix}bias", bias, weight.shape[:1], f"one entry for each row of {prefix}weight")
 
 
 def _real(name: str, value: Any) -> None:

@@ -66,6 +66,8 @@ def _score_and_sum(head: Head) -> None:
             if active.stop == 0:
                 return
             exps, factor = head.exps_in(scratch, active, cols), None
+            if head.picks is not None:  # Like the target, they are added in backward.
+                head.backend.put_picks(exps, head.picks.columns[active], None, cols.start)
             if block.weight.dtype == torch.float16:
                 exps, factor = _exps_as_fp16(head, exps, active, cols)
             matmul(summed[active], exps, block.weight, add=cols.start > 0, factor=factor)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._matmul import matmul
 from ._plan import Job, Plan, col_pitch, formed_sizes
-from ._primitives import Backend, Block, Terms, Transform, Upstream, exponentials_dtype
+from ._primitives import Backend, Block, Picks, Terms, Transform, Upstream, exponentials_dtype
 from ._table import Wanted
 from ._terms import fp16_unit, lift_to_top, normalised_terms, row_scale_terms
 from ._tokens import Tokens
@@ -36,6 +36,7 @@ class Head:
     job: Job
     plan: Plan
     backend: Backend
+    picks: Picks | None = None
 
     @property
     def row_spans(self) -> list[slice]:
@@ -58,6 +59,7 @@ class Head:
             vocab=self.job.vocab,
             transform=self.transform,
             workspace=self.plan.workspace,
+            picks=None if self.picks is None else self.picks.of(rows),
         )
 
     def new_scratch(self) -> Tensor:
@@ -83,10 +85,11 @@ class Head:
             bias[: job.vocab] if job.bias_grad else None,
         )
 
-    def terms(self, table: Tensor, upstream: Upstream) -> tuple[Terms, Tensor]:
+    def terms(self, table: Tensor, upstream: Upstream, picked: Tensor | None = None) -> tuple[Terms, Tensor]:
         """Coefficients and row scales of dZ. Where `linear` is None, dZ is E but for the targets' entries."""
         plain = upstream.is_row_scale and self.hidden.dtype != torch.float16
-        return (row_scale_terms if plain else normalised_terms)(table, upstream, self.job.vocab, self.transform)
+        make = row_scale_terms if plain else normalised_terms
+        return make(table, upstream, self.job.vocab, self.transform, picked)
 
     def gradient_from_exps(self, exps: Tensor, rows: slice, cols: slice, terms: Terms) -> Tensor:
         """Turns a block of E into dZ, up to its row scale, in place."""

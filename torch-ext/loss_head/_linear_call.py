@@ -9,33 +9,34 @@ from torch import Tensor
 
 from . import _checks as check
 from ._linear_op import LinearSettings
+from ._plan import are_many
 
 
 def linear_settings(
     hidden: Tensor,
     weight: Tensor,
-    labels: Tensor,
     bias: Tensor | None,
     transform: tuple[Any, Any, Any],
     *,
-    outputs: Any,
-    ignore_index: Any,
-    vocab_size: Any,
+    vocab: int,
+    outputs: str,
+    ignore_index: int,
     memory_budget: Any,
     skip_ignored: Any,
     backend: Any,
     loss: str = "",
     label_smoothing: Any = 0.0,
     z_loss: Any = 0.0,
+    support: Tensor | None = None,
+    ids: Tensor | None = None,
 ) -> LinearSettings:
-    check.rows_with_labels("hidden", hidden, "H", labels)
-    check.head(hidden, weight, bias)
-    grad_enabled = torch.is_grad_enabled()
+    """Checks the arguments that are typed Any."""
+    grad_enabled, widths = torch.is_grad_enabled(), [given.shape[1] for given in (support, ids) if given is not None]
     return LinearSettings(
         *check.transform(*transform),
-        ignore_index=check.integer("ignore_index", ignore_index),
-        vocab=check.vocab_size(vocab_size, weight.shape[0]),
-        outputs=check.outputs(outputs),
+        ignore_index=ignore_index,
+        vocab=vocab,
+        outputs=outputs,
         backend=check.backend(backend),
         skip_ignored=check.flag("skip_ignored", skip_ignored),
         budget=check.memory_budget(memory_budget),
@@ -46,6 +47,9 @@ def linear_settings(
         loss=loss,
         label_smoothing=check.not_negative("label_smoothing", label_smoothing, at_most=1.0),
         z_loss=check.not_negative("z_loss", z_loss),
+        picked=len(widths) > 0,
+        supported=support is not None,
+        many_picks=True if are_many(sum(widths), vocab) else False,  # noqa: SIM210  The widths may be symbolic.
     )
 
 

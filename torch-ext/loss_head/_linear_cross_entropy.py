@@ -44,18 +44,19 @@ def linear_cross_entropy(
 
     The other arguments are those of `linear_logprobs`.
     """
+    check.head(hidden, weight, bias)
+    flat_labels = check.labels(labels, "hidden", hidden)
     check.choice("reduction", reduction, ("mean", "sum", "none"))
     # The op takes weights as constants. Weights that learn are applied to its per-token losses instead.
     weights_learn = isinstance(token_weights, Tensor) and token_weights.requires_grad and torch.is_grad_enabled()
     settings = linear_settings(
         hidden,
         weight,
-        labels,
         bias,
         (logit_scale, softcap, temperature),
-        outputs=("entropy", "is_top1"),
-        ignore_index=ignore_index,
-        vocab_size=vocab_size,
+        vocab=check.vocab_size(vocab_size, weight.shape[0]),
+        outputs="entropy,is_top1",
+        ignore_index=check.integer("ignore_index", ignore_index),
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,
         backend=backend,
@@ -66,9 +67,8 @@ def linear_cross_entropy(
     divisor = _given_divisor(num_items_in_batch, reduction, hidden.device)
     weights = _flat_weights(token_weights, labels)
 
-    flat_labels = labels.reshape(-1)
     loss, logprobs, entropy, _, is_top1, *_ = linear_forward(
-        *gemm_operands(hidden, weight), bias, None if weights_learn else weights, flat_labels, *settings
+        *gemm_operands(hidden, weight), bias, None if weights_learn else weights, flat_labels, None, None, *settings
     )
     scored = flat_labels.long() != settings.ignore_index
     num_tokens = scored.sum()

@@ -6,18 +6,22 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from . import _checks as check
 from ._linear_call import gemm_operands, linear_settings
 from ._linear_op import linear_forward
-from ._results import TokenScores, token_scores
+from ._results import TokenScores
+from ._scores_call import score_request, token_scores
 
 
 def linear_logprobs(
     hidden: Tensor,
     weight: Tensor,
-    labels: Tensor,
+    labels: Tensor | None = None,
     *,
     bias: Tensor | None = None,
     outputs: Iterable[str] = ("entropy",),
+    ids: Tensor | None = None,
+    support: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
@@ -35,6 +39,9 @@ def linear_logprobs(
         labels: `[...]` in int32 or int64. They are not shifted.
         bias: `[V]`. It may hold -inf.
         outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
+        ids: `[..., K]`, padded with -1: more tokens to score, into `id_logprobs`. With them `labels` may be None.
+        support: `[..., S]`, padded with -1: the set that a sampler drew from. `logprobs` and `id_logprobs` are then
+            normalised over it, and are -inf without gradient outside it.
         logit_scale: Multiplies the logits, after the bias.
         softcap: Then `softcap * tanh(z / softcap)`.
         temperature: Divides them last.
@@ -44,18 +51,22 @@ def linear_logprobs(
         skip_ignored: Ignored rows cost no GEMM time, for one host sync. False makes none.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
+    check.head(hidden, weight, bias)
+    vocab = check.vocab_size(vocab_size, weight.shape[0])
+    request = score_request("hidden", hidden, vocab, labels, support, ids, ignore_index, outputs)
     settings = linear_settings(
         hidden,
         weight,
-        labels,
         bias,
         (logit_scale, softcap, temperature),
-        outputs=outputs,
-        ignore_index=ignore_index,
-        vocab_size=vocab_size,
+        vocab=vocab,
+        outputs=request.outputs,
+        ignore_index=request.ignore_index,
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,
         backend=backend,
+        support=request.support,
+        ids=request.ids,
     )
-    results = linear_forward(*gemm_operands(hidden, weight), bias, None, labels.reshape(-1), *settings)
-    return token_scores(results[1:], settings.outputs, labels.shape)
+    results = linear_forward(*gemm_operands(hidden, weight), bias, None, *request[:3], *settings)
+    return token_scores(results[1:], request, hidden.shape[:-1])

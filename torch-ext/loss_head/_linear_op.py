@@ -13,8 +13,9 @@ from ._forward import run_forward
 from ._head import Head, HeadGradients
 from ._objective import Objective
 from ._ops import add_op_namespace_prefix
+from ._picks import TokenIds, list_picks, split_gradient, unpack
 from ._plan import Job, Strategy, choose_plan, needs_count, stash_bytes
-from ._primitives import Backend, Transform, Upstream
+from ._primitives import Backend, Scored, Transform, Upstream
 from ._schema import collect_scores, schema, wanted_for, without_gradient
 from ._table import Row, Wanted, token_pitch
 from ._tokens import Tokens, select_tokens
@@ -38,10 +39,14 @@ class LinearSettings(NamedTuple):
     loss: str  # "sum", "per_token", or "" for scores alone
     label_smoothing: float
     z_loss: float
+    picked: bool  # there are `ids` or a support
+    supported: bool
+    many_picks: bool
 
     @property
     def wanted(self) -> Wanted:
-        return wanted_for(self.outputs) | Wanted.MEAN if self.label_smoothing else wanted_for(self.outputs)
+        wanted = wanted_for(self.outputs, self.picked and not self.supported)
+        return wanted | Wanted.MEAN if self.label_smoothing else wanted
 
     @property
     def gradients(self) -> tuple[bool, bool, bool]:
@@ -56,7 +61,7 @@ class LinearSettings(NamedTuple):
             width=int(hidden.shape[1]),
             vocab=self.vocab,
             itemsize=hidden.element_size(),
-            totals=self.wanted.totals,
+            totals=self.wanted.totals + 2 * self.picked,
             hidden_grad=self.hidden_grad,
             weight_grad=self.weight_grad,
             bias_grad=self.bias_grad,
@@ -65,6 +70,8 @@ class LinearSettings(NamedTuple):
             softcapped=self.softcap is not None,
             fp32_head=self.fp32_head,
             budget=self.budget,
+            supported=self.supported,
+            many_picks=self.many_picks,
         )
 
 
@@ -74,6 +81,7 @@ class _Saved(NamedTuple):
     table: Tensor
     listing: Tensor
     stash: Tensor
+    picks: Tensor
     # On the host, so that backward reads it without a sync: Tokens.active, Tokens.holds_ignored, and "stash spent".
     ledger: Tensor
 
@@ -84,6 +92,7 @@ def _new_head(
     backend: Backend,
     tokens: Tokens,
     table: Tensor,
+    picks: Tensor,
     stash: Tensor | None = None,
 ) -> Head:
     hidden, weight, bias = operands
@@ -104,6 +113,7 @@ def _new_head(
         job=job,
         plan=choose_plan(job, tokens.total, tokens.active, backend.parallel_tiles(weight)),
         backend=backend,
+        picks=unpack(picks, tokens.active),
     )
 
 
@@ -115,35 +125,42 @@ _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? token_weights"
 @torch.library.custom_op(
     add_op_namespace_prefix("linear_forward"),
     mutates_args=(),
-    schema=schema(f"{_OPERANDS}, Tensor labels", LinearSettings, results=11),
+    schema=schema(f"{_OPERANDS}, Tensor labels, Tensor? support, Tensor? ids", LinearSettings, results=13),
     tags=_TAGS,
 )
 def linear_forward(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *fields: Any
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    """Returns the loss, the six scores and what is saved."""
-    settings = LinearSettings(*fields)
+    """Returns the loss, the seven scores and what is saved."""
+    token_ids, settings = TokenIds(*rest[:2]), LinearSettings(*rest[2:])
     with running_on(hidden.device):
         backend = choose_backend(settings.backend, hidden.device)
-        tokens, table = select_tokens(labels, settings.vocab, settings.ignore_index, settings.skip_ignored, backend)
-        head = _new_head((hidden, weight, bias), settings, backend, tokens, table)
+        vocab, total = settings.vocab, len(labels)
+        tokens, table = select_tokens(labels, token_ids, vocab, settings.ignore_index, settings.skip_ignored, backend)
+        picks = list_picks(token_ids, tokens.targets, vocab, tokens.positions)
+        head = _new_head((hidden, weight, bias), settings, backend, tokens, table, picks)
         run_forward(head, settings.objective, token_weights)
 
         loss, scored = table.new_empty(0), table[:, : tokens.active]
+        id_logprobs = table.new_zeros(tokens.active, token_ids.id_count)
+        if head.picks is not None and tokens.active:
+            finished = Scored(scored, tokens.targets, head.transform, settings.supported)
+            backend.score_picks(finished, head.picks.of(slice(0, tokens.active)), id_logprobs)
+        id_logprobs = id_logprobs if tokens.active == total else tokens.spread(id_logprobs)
         if settings.loss:
             losses = settings.objective.losses(scored)
             losses = losses if token_weights is None else losses * tokens.take(token_weights)
             loss = losses.sum() if settings.loss == "sum" else tokens.spread(losses)
         scores = collect_scores(settings.outputs, table, lambda row: tokens.spread(scored[row]))
     ledger = torch.tensor([tokens.active, tokens.holds_ignored, False], dtype=torch.int64, device="cpu")
-    return loss, *scores, *_Saved(table, tokens.listing, head.stash, ledger)
+    return loss, *scores, id_logprobs, *_Saved(table, tokens.listing, head.stash, picks, ledger)
 
 
 @torch.library.register_fake(add_op_namespace_prefix("linear_forward"))
 def _linear_forward_fake(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *fields: Any
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    settings, total = LinearSettings(*fields), hidden.shape[0]
+    token_ids, settings, total = TokenIds(*rest[:2]), LinearSettings(*rest[2:]), hidden.shape[0]
     table = hidden.new_empty(len(Row), token_pitch(total), dtype=torch.float32)
     loss = table.new_empty({"sum": (), "per_token": (total,), "": (0,)}[settings.loss])
     scores = collect_scores(settings.outputs, table, lambda _: table.new_empty(total))
@@ -151,9 +168,10 @@ def _linear_forward_fake(
         table=table,
         listing=hidden.new_empty(2, token_pitch(total), dtype=torch.int32),
         stash=hidden.new_empty(stash_bytes(settings.job(hidden), total), dtype=torch.uint8),
+        picks=token_ids.new_packed(hidden, total),
         ledger=torch.empty(3, dtype=torch.int64, device="cpu"),
     )
-    return loss, *scores, *saved
+    return loss, *scores, table.new_empty(total, token_ids.id_count), *saved
 
 
 def _upstream(head: Head, settings: LinearSettings, token_weights: Tensor | None, grads: Any) -> Upstream:
@@ -177,8 +195,8 @@ def _empty_gradients(operands: Any, settings: LinearSettings) -> list[Tensor]:
     # The stash and the ledger do change, but together: every call gives the gradients of the same forward.
     mutates_args=(),
     schema=schema(
-        f"{_OPERANDS}, Tensor table, Tensor listing, Tensor stash, Tensor ledger, "
-        "Tensor? grad_loss, Tensor? grad_logprobs, Tensor? grad_entropy, Tensor? grad_logsumexp",
+        f"{_OPERANDS}, Tensor table, Tensor listing, Tensor stash, Tensor picks, Tensor ledger, "
+        "Tensor? grad_loss, Tensor? grad_logprobs, Tensor? grad_entropy, Tensor? grad_logsumexp, Tensor? grad_ids",
         LinearSettings,
         results=3,
     ),
@@ -188,7 +206,7 @@ def linear_backward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
     """Returns dX, dW and dbias."""
-    saved, grads, settings = _Saved(*rest[:4]), rest[4:8], LinearSettings(*rest[8:])
+    saved, grads, settings = _Saved(*rest[:5]), rest[5:10], LinearSettings(*rest[10:])
     active, holds_ignored, _ = saved.ledger.tolist()
     if active == 0:
         return tuple(grad.zero_() for grad in _empty_gradients((hidden, weight, bias), settings))
@@ -197,7 +215,7 @@ def linear_backward(
         tokens = Tokens(saved.listing, len(hidden), active, bool(holds_ignored))
         backend = choose_backend(settings.backend, hidden.device)
         # Writes through `.data` leave the version counters alone, so autograd allows a second backward.
-        head = _new_head((hidden, weight, bias), settings, backend, tokens, saved.table, saved.stash.data)
+        head = _new_head((hidden, weight, bias), settings, backend, tokens, saved.table, saved.picks, saved.stash.data)
         grad_weight = weight.new_empty(weight.shape if settings.weight_grad else 0)
         grad_bias = saved.table.new_zeros(len(weight) if settings.bias_grad else 0)
         grad_weight[settings.vocab :] = 0
@@ -208,20 +226,24 @@ def linear_backward(
         if head.plan.strategy is Strategy.CHUNKS:
             grad_hidden = scale_formed(head, grads[0], out)
         else:
-            upstream = _upstream(head, settings, token_weights, grads)
-            grad_hidden = run_backward(head, upstream, out, spent=saved.ledger.data[2])
+            upstream, picked = _upstream(head, settings, token_weights, grads[:4]), None
+            if head.picks is not None:
+                finished = Scored(head.table, tokens.targets, head.transform, settings.supported)
+                grad_ids = None if grads[4] is None else tokens.take(grads[4])
+                upstream, picked = split_gradient(backend, finished, head.picks, upstream, grad_ids)
+            grad_hidden = run_backward(head, upstream, picked, out, spent=saved.ledger.data[2])
         grad_bias = grad_bias.to(bias.dtype if bias is not None and settings.bias_grad else hidden.dtype)
     return hidden.new_empty(0) if grad_hidden is None else grad_hidden, grad_weight, grad_bias
 
 
 @torch.library.register_fake(add_op_namespace_prefix("linear_backward"))
 def _linear_backward_fake(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(_empty_gradients((hidden, weight, bias), LinearSettings(*rest[9:])))
+    return tuple(_empty_gradients((hidden, weight, bias), LinearSettings(*rest[11:])))
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.settings = LinearSettings(*inputs[5:])
-    loss, scores, saved = output[0], output[1:7], output[7:]
+    ctx.settings = LinearSettings(*inputs[7:])
+    loss, scores, saved = output[0], output[1:8], output[8:]
     # A score that nobody differentiates must arrive as None, not as zeros: that is what makes logged entropy free.
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(
@@ -239,9 +261,10 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
                 f"{name} needs a gradient, but did not show requires_grad when loss_head was called, "
                 "as happens under vmap or in a graph exported without it"
             )
-    results: list[Tensor | None] = [None] * (5 + len(ctx.settings))
-    if any(grad is not None for grad in grads[:4]):
-        computed = linear_backward(*ctx.saved_tensors, ctx.ledger, *grads[:4], *ctx.settings)
+    results: list[Tensor | None] = [None] * (7 + len(ctx.settings))
+    grads = (*grads[:4], grads[7])
+    if any(grad is not None for grad in grads):
+        computed = linear_backward(*ctx.saved_tensors, ctx.ledger, *grads, *ctx.settings)
         results[:3] = [grad if wanted else None for grad, wanted in zip(computed, ctx.settings.gradients)]
     return tuple(results)
 

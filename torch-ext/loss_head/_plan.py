@@ -35,7 +35,7 @@ class Job(NamedTuple):
     width: int
     vocab: int
     itemsize: int  # of the GEMM operands
-    totals: int  # FP32 statistics per token and tile
+    totals: int  # 4-byte numbers per token and tile: its statistics, and where its picks start
     hidden_grad: bool
     weight_grad: bool
     bias_grad: bool
@@ -44,6 +44,8 @@ class Job(NamedTuple):
     softcapped: bool
     fp32_head: bool  # the caller's weight is FP32, whatever autocast made of it
     budget: int | None
+    supported: bool = False  # scores are normalised over a support
+    many_picks: bool = False  # see `are_many`
 
 
 class Plan(NamedTuple):
@@ -66,6 +68,11 @@ class Plan(NamedTuple):
 def col_pitch(cols: int) -> int:
     """Rows of E are aligned for the copy engine and for cuBLAS, whatever the vocabulary."""
     return round_up(cols, 64)
+
+
+def are_many(picks: int, vocab: int) -> bool:
+    """Whether gathering this many rows of the head for each token takes longer than a GEMM with all of them."""
+    return picks > max(vocab // 256, 16)
 
 
 def budget_for(job: Job, strategy: Strategy) -> int:
@@ -99,7 +106,10 @@ def _base_strategy(job: Job) -> Strategy:
     if job.smoothed and job.softcapped:
         # Smoothing needs the softcap's derivative on its own, and E holds only its product with the exponential.
         return Strategy.RECOMPUTE
-    return Strategy.KEEP if head_grad or job.smoothed else Strategy.FROZEN
+    if head_grad or job.smoothed or job.many_picks:
+        return Strategy.KEEP
+    # The gradient under a support has no use for E @ W.
+    return Strategy.RECOMPUTE if job.supported else Strategy.FROZEN
 
 
 def _may_chunk(job: Job) -> bool:

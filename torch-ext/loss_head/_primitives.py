@@ -33,6 +33,17 @@ class Transform(NamedTuple):
         return self.logit_scale / self.temperature
 
 
+class Picks(NamedTuple):
+    """`[tokens, P]` each, sorted by column within a token. A run of equal columns starts with its support's entries."""
+
+    columns: Tensor  # int32; NO_COLUMN for padding and in ignored rows
+    slots: Tensor  # int32: the place in `ids`, or SUPPORT_SLOT or LABEL_SLOT
+    levels: Tensor  # FP32
+
+    def of(self, rows: slice) -> Picks:
+        return Picks(*(values[rows] for values in self))
+
+
 class Block(NamedTuple):
     """Some tokens and some consecutive columns of a head."""
 
@@ -46,6 +57,7 @@ class Block(NamedTuple):
     vocab: int
     transform: Transform
     workspace: int  # bytes of token-by-vocabulary temporaries that a primitive may hold
+    picks: Picks | None = None  # `score_block` writes the levels of those in its columns
 
 
 class Logits(NamedTuple):
@@ -88,12 +100,21 @@ class Terms(NamedTuple):
         return Terms(self.ref[rows], *(None if term is None else term[rows] for term in self[1:]))
 
 
-class TargetRows(NamedTuple):
-    """`entries[i] * weight[targets[i]]`: what the targets' columns add to dX."""
+class WeightRows(NamedTuple):
+    """`Σ_k entries[i, k] * weight[columns[i, k]]`: what a few columns add to dX. An entry of 0 names no column."""
 
     entries: Tensor
     weight: Tensor
+    columns: Tensor
+
+
+class Scored(NamedTuple):
+    """Tokens whose table is finished."""
+
+    table: Tensor
     targets: Tensor
+    transform: Transform
+    supported: bool  # picks are normalised over the support, not the vocabulary
 
 
 def exponentials_dtype(operands: torch.dtype) -> torch.dtype:
@@ -162,6 +183,23 @@ class Backend(Protocol):
     def logits_gradient(self, logits: Logits, table: Tensor, upstream: Upstream, out: Tensor) -> None:
         """Writes the gradient, 0 in padding and ignored rows. `out` is contiguous or is `logits.values`."""
 
+    def read_picks(self, logits: Logits, picks: Picks) -> None:
+        """Fills in their levels."""
+
+    def score_picks(self, scored: Scored, picks: Picks, id_logprobs: Tensor) -> None:
+        """Writes the log-probability of each id, and LOGPROBS. `id_logprobs` starts as zeros."""
+
+    def picks_gradient(
+        self, scored: Scored, picks: Picks, upstream: Upstream, grad_ids: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The picks' whole entries of dZ, each at the start of its run and 0 in the rest of it.
+
+        Then for each token the largest size of an entry, and the sum of its picks' upstream gradients.
+        """
+
+    def put_picks(self, out: Tensor, columns: Tensor, entries: Tensor | None, first: int) -> None:
+        """Writes each run's entry, or 0, into `[..., cols]`, whose first column is `first`."""
+
     def scale_rows(
         self,
         source: Tensor,
@@ -170,6 +208,6 @@ class Backend(Protocol):
         *,
         gather: Tensor | None = None,
         scatter: Tensor | None = None,
-        plus: TargetRows | None = None,
+        plus: WeightRows | None = None,
     ) -> None:
         """`out[scatter[i]] = scale[i] * (source[gather[i]] + plus[i])`, in FP32; a scale of 0 gives 0, also of NaN."""

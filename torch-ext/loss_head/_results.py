@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 
 from torch import Tensor
-
-from ._schema import OUTPUTS
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,20 +12,22 @@ class TokenScores:
     """Per-token scores, shaped like the labels and 0 where those are ignored. None unless named in `outputs`.
 
     Attributes:
-        logprobs: The label's log-probability. Differentiable.
+        logprobs: The label's log-probability. Differentiable. None only where `labels` is.
         entropy: The distribution's entropy, in nats. Differentiable.
         logsumexp: The logarithm of the softmax's normaliser. Differentiable.
         is_top1: Boolean: whether the label is the argmax. Ties go to the first index.
         mean_logits: The mean logit, after scale, softcap and temperature.
         log_sum_sq_probs: The logarithm of the sum of squared probabilities.
+        id_logprobs: `[..., K]`: the log-probability of each of `ids`, where those are given. Differentiable.
     """
 
-    logprobs: Tensor
+    logprobs: Tensor | None
     entropy: Tensor | None = None
     logsumexp: Tensor | None = None
     is_top1: Tensor | None = None
     mean_logits: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
+    id_logprobs: Tensor | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,9 +47,3 @@ class CrossEntropy:
     entropy: Tensor
     accuracy: Tensor
     num_tokens: Tensor
-
-
-def token_scores(scores: Sequence[Tensor], outputs: str, shape: Sequence[int]) -> TokenScores:
-    """From the flat scores that an op returns."""
-    asked = {name: score.view(shape) for name, score in zip(OUTPUTS, scores[1:]) if name in outputs.split(",")}
-    return TokenScores(logprobs=scores[0].view(shape), **asked)

@@ -37,15 +37,19 @@ def schema(tensors: str, settings: Any, results: int) -> str:
 
 
 @functools.cache
-def wanted_for(outputs: str) -> Wanted:
-    """`outputs` is comma-separated: an op takes no list of strings on every torch that we support."""
-    return Wanted(sum(flag for name, flag in _COSTS.items() if name in outputs.split(",")))
+def wanted_for(outputs: str, ids: bool) -> Wanted:
+    """`outputs` is comma-separated: an op takes no list of strings on every torch that we support.
+
+    `ids` says that some are scored against the whole vocabulary.
+    """
+    return Wanted(sum(flag for name, flag in _COSTS.items() if name in outputs.split(",")) + Wanted.TAIL * ids)
 
 
 def without_gradient(outputs: str, scores: Sequence[Tensor]) -> list[Tensor]:
-    """The scores of `collect_scores` that are not differentiable, or are only placeholders."""
+    """Of `collect_scores` and then `id_logprobs`, those that are not differentiable, or are only placeholders."""
     differentiable = {"entropy", "logsumexp"}.intersection(outputs.split(","))
-    return [score for name, score in zip(OUTPUTS, scores[1:]) if name not in differentiable]
+    constant = [score for name, score in zip(OUTPUTS, scores[1:]) if name not in differentiable]
+    return constant if "id_logprobs" in outputs.split(",") else [*constant, scores[-1]]
 
 
 def collect_scores(outputs: str, like: Tensor, read: Callable[[Row], Tensor]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 Quantities are measured in *levels*: `logit = gain * level`, where the level is the raw projection plus bias, or its
 tanh under a softcap. Differences are taken between levels, before the gain, so a common offset costs no precision.
-"Others" are all of a token's columns but its target's.
+"Others" are all of a token's columns but its target's. "Picks" are the columns named by its support, ids and label.
 """
 
 from __future__ import annotations
@@ -23,6 +23,11 @@ UNDERFLOW = 200.0
 IGNORED = -1
 INVALID = -2
 
+# The column of a pick that is padding, which sorts last, and the slots of picks that are not among `ids`.
+NO_COLUMN = 2**30
+SUPPORT_SLOT = -1
+LABEL_SLOT = -2
+
 # Stored exponentials stay below e^40: V of them sum far inside FP32, and a row scale of e^-40 leaves room in bf16.
 SAFE_NATS = 40.0
 
@@ -39,32 +44,39 @@ class Row(enum.IntEnum):
     TOP = 0  # highest level
     MASS = 1  # sum of e^d, with d = gain * (level - TOP)
     MOMENT = 2  # sum of -d e^d
-    SQUARES = 3  # sum of e^2d
-    DEPTH = 4  # sum of (level - TOP) / V
-    SHARE = 5  # their count / V
+    TAIL = 3  # MASS without the columns at TOP, whose 1 would swallow a small remainder
+    SQUARES = 4  # sum of e^2d
+    DEPTH = 5  # sum of (level - TOP) / V
+    SHARE = 6  # their count / V
 
-    EARLIER = 6  # highest level left of the target, wherever that decides a tie
-    TARGET = 7  # the target's level; -inf until its column has been seen
-    REF = 8  # stored exponentials are e^(gain * (level - REF)); -inf until it is chosen
+    EARLIER = 7  # highest level left of the target, wherever that decides a tie
+    TARGET = 8  # the target's level; -inf until its column has been seen
+    REF = 9  # stored exponentials are e^(gain * (level - REF)); -inf until it is chosen
 
     # Scores.
-    LOGPROBS = 9
-    ENTROPY = 10
-    LOGSUMEXP = 11
-    IS_TOP1 = 12
-    MEAN_LOGITS = 13
-    LOG_SUM_SQ_PROBS = 14
-    MEAN_LOGPROB = 15  # what label smoothing scores
+    LOGPROBS = 10
+    ENTROPY = 11
+    LOGSUMEXP = 12
+    IS_TOP1 = 13
+    MEAN_LOGITS = 14
+    LOG_SUM_SQ_PROBS = 15
+    MEAN_LOGPROB = 16  # what label smoothing scores
 
     # What the gradient needs.
-    TARGET_PROB = 16
-    OTHERS_PROB = 17  # 1 - TARGET_PROB, without the subtraction
-    TOP_PROB = 18  # the probability of a column at TOP
-    REF_PROB = 19  # the probability of a column at REF
-    TARGET_EXCESS = 20  # logprob + entropy, at the target
-    TOP_EXCESS = 21  # logprob + entropy, at TOP
-    TARGET_SLOPE = 22  # the softcap's derivative at the target
-    FORMED_SCALE = 23  # the row scale of a dX that was formed in forward
+    TARGET_PROB = 17
+    OTHERS_PROB = 18  # 1 - TARGET_PROB, without the subtraction
+    TOP_PROB = 19  # the probability of a column at TOP
+    REF_PROB = 20  # the probability of a column at REF
+    TARGET_EXCESS = 21  # logprob + entropy, at the target
+    TOP_EXCESS = 22  # logprob + entropy, at TOP
+    TARGET_SLOPE = 23  # the softcap's derivative at the target
+    FORMED_SCALE = 24  # the row scale of a gradient that was formed in forward
+
+    # A pick's probability is e^(gain * (level - PICKS_PEAK)) / (1 + PICKS_REST).
+    PICKS_PEAK = 25
+    PICKS_REST = 26
+
+    DIVERGENCE = 27
 
 
 class Wanted(enum.IntFlag):
@@ -74,12 +86,13 @@ class Wanted(enum.IntFlag):
     SQUARES = 2
     MEAN = 4
     TOP1 = 8
+    TAIL = 16
 
     @functools.cached_property
     def totals(self) -> int:
         """How many leading rows of the table hold these statistics' totals."""
-        needs = ((Wanted.MEAN, Row.SHARE), (Wanted.SQUARES, Row.SQUARES), (Wanted.ENTROPY, Row.MOMENT))
-        return 1 + next((row for flag, row in needs if self & flag), Row.MASS)
+        needs = {Wanted.ENTROPY: Row.MOMENT, Wanted.TAIL: Row.TAIL, Wanted.SQUARES: Row.SQUARES, Wanted.MEAN: Row.SHARE}
+        return 1 + max((row for flag, row in needs.items() if self & flag), default=Row.MASS)
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -93,3 +106,11 @@ def spans(count: int, step: int) -> list[slice]:
 def token_pitch(tokens: int) -> int:
     """Triton specialises on alignment; a padded pitch keeps that the same for every token count."""
     return round_up(tokens, 16)
+
+
+def new_table(tokens: int, device: torch.device) -> torch.Tensor:
+    """A table that has seen no column."""
+    table = torch.zeros(len(Row), token_pitch(tokens), dtype=torch.float32, device=device)
+    table[Row.TOP].fill_(-math.inf)
+    table[Row.EARLIER : Row.REF + 1].fill_(-math.inf)
+    return table

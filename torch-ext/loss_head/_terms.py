@@ -72,9 +72,16 @@ def whole_terms(table: Tensor, upstream: Upstream, vocab: int, transform: Transf
     return Terms(top_level(table), factor * table[Row.TOP_PROB], slope, constant, target)
 
 
-def normalised_terms(table: Tensor, upstream: Upstream, vocab: int, transform: Transform) -> tuple[Terms, Tensor]:
-    """The gradient as rows that fill fp16's range, and their scales: powers of two, which cost no rounding."""
+def normalised_terms(
+    table: Tensor, upstream: Upstream, vocab: int, transform: Transform, picked: Tensor | None = None
+) -> tuple[Terms, Tensor]:
+    """The gradient as rows that fill fp16's range, and their scales: powers of two, which cost no rounding.
+
+    Where picks will overwrite the target's entry, `picked`, the size of their largest, stands in for it.
+    """
     ref, *terms = whole_terms(table, upstream, vocab, transform)
+    if picked is not None:
+        terms[-1] = picked
     # e^d and -d e^d are at most 1, so the coefficients bound the entries.
     bound = torch.stack([term for term in terms if term is not None]).abs_().sum(0)
     scale = fp16_unit(bound)
@@ -82,11 +89,13 @@ def normalised_terms(table: Tensor, upstream: Upstream, vocab: int, transform: T
     return Terms(ref, *scaled), scale.masked_fill(bound == 0, 0)
 
 
-def row_scale_terms(table: Tensor, upstream: Upstream, vocab: int, transform: Transform) -> tuple[Terms, Tensor]:
+def row_scale_terms(
+    table: Tensor, upstream: Upstream, vocab: int, transform: Transform, picked: Tensor | None = None
+) -> tuple[Terms, Tensor]:
     """The gradient as the exponentials about REF with one entry replaced, and their row scales."""
     upstream = _chained(upstream, transform)
     factor, shared = _softmax_factor(upstream)
-    target = _target_entry(table, upstream, shared, vocab, transform)
+    target = _target_entry(table, upstream, shared, vocab, transform) if picked is None else picked
     if shared is not None:
         # The factor can cancel to 0 while the target's entry does not. One under FP32's rounding of it can carry it.
         least = target * 2.0**-24

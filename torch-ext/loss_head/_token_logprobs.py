@@ -9,15 +9,18 @@ from torch import Tensor
 
 from . import _checks as check
 from ._logits_op import LogitsSettings, logits_forward
-from ._results import TokenScores, token_scores
+from ._results import TokenScores
+from ._scores_call import score_request, token_scores
 
 
 def token_logprobs(
     logits: Tensor,
-    labels: Tensor,
+    labels: Tensor | None = None,
     *,
     outputs: Iterable[str] = ("entropy",),
     inplace_backward: bool = False,
+    ids: Tensor | None = None,
+    support: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
@@ -33,6 +36,9 @@ def token_logprobs(
         outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
         inplace_backward: Backward writes the gradient over `logits`, and can then run only once. It has no effect
             under torch.compile, saved-tensor hooks or `create_graph=True`, where that would be unsafe.
+        ids: `[..., K]`, padded with -1: more tokens to score, into `id_logprobs`. With them `labels` may be None.
+        support: `[..., S]`, padded with -1: the set that a sampler drew from. `logprobs` and `id_logprobs` are then
+            normalised over it, and are -inf without gradient outside it.
         logit_scale: Multiplies the logits first.
         softcap: Then `softcap * tanh(z / softcap)`.
         temperature: Divides them last.
@@ -40,7 +46,9 @@ def token_logprobs(
         vocab_size: The true vocabulary of padded logits. Later columns leave the softmax and get zero gradient.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
-    check.rows_with_labels("logits", logits, "V", labels)
+    check.rows("logits", logits, "V")
+    vocab = check.vocab_size(vocab_size, logits.shape[-1])
+    request = score_request("logits", logits, vocab, labels, support, ids, ignore_index, outputs)
     inplace = check.flag("inplace_backward", inplace_backward) and logits.requires_grad and torch.is_grad_enabled()
     inplace = inplace and _may_overwrite()
     if inplace and _may_overlap(logits):
@@ -50,13 +58,14 @@ def token_logprobs(
         )
     settings = LogitsSettings(
         *check.transform(logit_scale, softcap, temperature),
-        ignore_index=check.integer("ignore_index", ignore_index),
-        vocab=check.vocab_size(vocab_size, logits.shape[-1]),
-        outputs=check.outputs(outputs),
+        ignore_index=request.ignore_index,
+        vocab=vocab,
+        outputs=request.outputs,
         backend=check.backend(backend),
         inplace_backward=inplace,
+        supported=support is not None,
     )
-    return token_scores(logits_forward(logits, labels.reshape(-1), *settings), settings.outputs, labels.shape)
+    return token_scores(logits_forward(logits, *request[:3], *settings), request, logits.shape[:-1])
 
 
 def _may_overwrite() -> bool:

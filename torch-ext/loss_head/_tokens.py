@@ -8,19 +8,35 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ._picks import TokenIds
 from ._primitives import Backend
 from ._table import IGNORED
 
 
-def reject_invalid(labels: Tensor, vocab: int, ignore_index: int) -> None:
-    """Reads the labels on the host."""
+def _outside(ids: Tensor, vocab: int) -> Tensor:
+    return (ids < -1) | (ids >= vocab)
+
+
+def spoil_labels(labels: Tensor, token_ids: TokenIds, vocab: int, ignore_index: int) -> Tensor:
+    """A token with an id outside the vocabulary gets a label outside it, and so an error or NaN."""
+    for ids in token_ids.given.values():
+        spoiled = _outside(ids, vocab).any(1) & (labels.long() != ignore_index)
+        labels = labels.masked_fill(spoiled, -3 if ignore_index == -2 else -2)
+    return labels
+
+
+def reject_invalid(labels: Tensor, token_ids: TokenIds, vocab: int, ignore_index: int) -> None:
+    """Reads them on the host."""
     labels = labels.long()
-    invalid = labels[((labels < 0) | (labels >= vocab)) & (labels != ignore_index)]
-    if len(invalid):
-        raise ValueError(
-            f"labels must be in [0, {vocab}) or equal ignore_index ({ignore_index}), "
-            f"but {len(invalid)} of {len(labels)} are not, the first being {invalid[0].item()}"
-        )
+    scored = labels != ignore_index
+    checks = [(name, ids, _outside(ids, vocab) & scored[:, None], "-1") for name, ids in token_ids.given.items()]
+    checks.append(("labels", labels, ((labels < 0) | (labels >= vocab)) & scored, f"ignore_index ({ignore_index})"))
+    for name, values, wrong, padding in checks:
+        if len(invalid := values[wrong]):
+            raise ValueError(
+                f"{name} must be in [0, {vocab}) or equal {padding}, "
+                f"but {len(invalid)} of {values.numel()} are not, the first being {invalid[0].item()}"
+            )
 
 
 @dataclasses.dataclass
@@ -69,7 +85,7 @@ class Tokens:
         """From the active rows' values, a new tensor with one for each row of the call: 0 for the others."""
         if self.active == self.total:
             return values.clone()
-        return values.new_zeros(self.total).index_put_((self.positions,), values)
+        return values.new_zeros(self.total, *values.shape[1:]).index_put_((self.positions,), values)
 
 
 def _start_reading(values: Tensor) -> Callable[[], list[int]]:
@@ -87,15 +103,16 @@ def _start_reading(values: Tensor) -> Callable[[], list[int]]:
 
 
 def select_tokens(
-    labels: Tensor, vocab: int, ignore_index: int, skip_ignored: bool, backend: Backend
+    labels: Tensor, token_ids: TokenIds, vocab: int, ignore_index: int, skip_ignored: bool, backend: Backend
 ) -> tuple[Tokens, Tensor]:
     """The tokens, and a table for them that has seen no column."""
     total = len(labels)
     skip_ignored = skip_ignored and not (labels.is_cuda and torch.cuda.is_current_stream_capturing())
-    table, listing, counts = backend.list_tokens(labels, vocab, ignore_index, scored_first=skip_ignored)
+    spoiled = spoil_labels(labels, token_ids, vocab, ignore_index)
+    table, listing, counts = backend.list_tokens(spoiled, vocab, ignore_index, scored_first=skip_ignored)
     if not skip_ignored:
         if labels.is_cpu:
-            reject_invalid(labels, vocab, ignore_index)
+            reject_invalid(labels, token_ids, vocab, ignore_index)
         return Tokens(listing, total, total, holds_ignored=True, device_count=counts[:1]), table
 
     read_counts = _start_reading(counts)
@@ -103,7 +120,7 @@ def select_tokens(
     def receive_count() -> int:
         scored, invalid = read_counts()
         if invalid:
-            reject_invalid(labels, vocab, ignore_index)
+            reject_invalid(labels, token_ids, vocab, ignore_index)
         return scored
 
     return Tokens(listing, total, total, False, device_count=counts[:1], receive_count=receive_count), table

@@ -1,6 +1,7 @@
 """The primitives in plain torch, for any device. `_primitives.Backend` says what each does."""
 
 from .gradients import exps_to_gradient, logits_gradient, project_gradient, scale_rows
+from .picks import picks_gradient, put_picks, read_picks, score_picks
 from .scores import finish
 from .statistics import choose_ref, parallel_tiles, score_block, score_logits
 from .tokens import list_tokens
@@ -15,8 +16,12 @@ __all__ = [
     "list_tokens",
     "logits_gradient",
     "parallel_tiles",
+    "picks_gradient",
     "project_gradient",
+    "put_picks",
+    "read_picks",
     "scale_rows",
     "score_block",
     "score_logits",
+    "score_picks",
 ]

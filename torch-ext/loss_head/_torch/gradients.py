@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from .._primitives import Block, Logits, TargetRows, Terms, Transform, Upstream, top_tolerance
+from .._primitives import Block, Logits, Terms, Transform, Upstream, WeightRows, top_tolerance
 from .._table import IGNORED, UNDERFLOW
 from .._terms import whole_terms
 from .slabs import column_numbers, logits_slabs, projected_levels, row_spans, slab_spans, times_slope
@@ -26,7 +26,7 @@ def _with_target(values: Tensor, columns: Tensor, targets: Tensor, terms: Terms)
     return torch.where(columns == targets[:, None], 0.0 if terms.target is None else terms.target[:, None], values)
 
 
-def _from_levels(levels: Tensor, columns: Tensor, targets: Tensor, terms: Terms, transform: Transform) -> Tensor:
+def gradient_of(levels: Tensor, columns: Tensor, targets: Tensor, terms: Terms, transform: Transform) -> Tensor:
     exponents = (levels - terms.ref[:, None]).mul_(transform.gain)
     values = times_slope(_combine(exponents.exp(), exponents, terms), levels, transform)
     return _with_target(values, columns, targets, terms)
@@ -37,7 +37,7 @@ def project_gradient(block: Block, terms: Terms, out: Tensor, only: Tensor | Non
         if only is not None and only.is_cpu and not only[rows].any():  # Elsewhere, looking would be a sync.
             continue
         levels, columns = projected_levels(block, rows, cols), column_numbers(cols, out.device, block.first)
-        out[rows, cols] = _from_levels(levels, columns, block.targets[rows], terms.of(rows), block.transform)
+        out[rows, cols] = gradient_of(levels, columns, block.targets[rows], terms.of(rows), block.transform)
 
 
 def exps_to_gradient(exps: Tensor, targets: Tensor, lift: Tensor, terms: Terms, out: Tensor, workspace: int) -> None:
@@ -53,7 +53,7 @@ def logits_gradient(logits: Logits, table: Tensor, upstream: Upstream, out: Tens
     terms = whole_terms(table[:, : len(logits.targets)], upstream, logits.vocab, logits.transform)
     for rows, cols, index, levels in logits_slabs(logits):
         targets = logits.targets[rows]
-        values = _from_levels(levels, column_numbers(cols, out.device), targets, terms.of(rows), logits.transform)
+        values = gradient_of(levels, column_numbers(cols, out.device), targets, terms.of(rows), logits.transform)
         values = values.masked_fill_(targets[:, None] == IGNORED, 0).to(out.dtype)
         out[index] = values if out.ndim > 1 else values[0]
     out[..., logits.vocab :] = 0
@@ -66,11 +66,12 @@ def scale_rows(
     *,
     gather: Tensor | None = None,
     scatter: Tensor | None = None,
-    plus: TargetRows | None = None,
+    plus: WeightRows | None = None,
 ) -> None:
     for rows in row_spans(len(scale), source.shape[1]):
         values = source[rows if gather is None else gather[rows]].float()
         if plus is not None:
-            values = values + plus.entries[rows, None] * plus.weight[plus.targets[rows].clamp_min(0)]
+            for entries, columns in zip(plus.entries[rows].T, plus.columns[rows].T):
+                values = values + entries[:, None] * plus.weight[columns.masked_fill(entries == 0, 0).clamp_min(0)]
         values = torch.where(scale[rows, None] == 0, 0, values * scale[rows, None])
         out[rows if scatter is None else scatter[rows]] = values.to(out.dtype)

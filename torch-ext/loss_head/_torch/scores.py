@@ -9,15 +9,21 @@ from .._primitives import Transform
 from .._table import IGNORED, INVALID, LOWEST, UNDERFLOW, Row, Wanted
 
 
+def normaliser(table: Tensor, beside_top: Tensor, level: Tensor, gain: float) -> tuple[Tensor, Tensor]:
+    """The highest level, and `rest`: about that peak the normaliser is 1 + rest, and a tiny rest keeps its digits."""
+    base = table[Row.TOP].clamp_min(LOWEST)
+    peak = torch.fmax(base, level)
+    own_gap = (level - peak) * gain
+    return peak, torch.where(own_gap == 0, table[Row.MASS] * ((base - peak) * gain).exp(), beside_top + own_gap.exp())
+
+
 def finish(table: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:
     gain, mass = transform.gain, table[Row.MASS]
     level = table[Row.TARGET].masked_fill(targets == INVALID, torch.nan)
     base = table[Row.TOP].clamp_min(LOWEST)
-    peak = torch.fmax(base, level)
+    peak, rest = normaliser(table, mass - 1, level, gain)
     own_gap, top_gap = (level - peak) * gain, (base - peak) * gain
     own, lead = own_gap.exp(), top_gap.exp()
-    # The normaliser is 1 + rest: the peak's own term is left out, so that a tiny rest keeps its digits.
-    rest = torch.where(own_gap == 0, mass * lead, (mass - 1) + own)
     norm, log_norm = 1 + rest, rest.log1p()
 
     ref = torch.where(table[Row.REF].isneginf(), peak, table[Row.REF])

@@ -50,14 +50,17 @@ def projected_levels(block: Block, rows: slice, cols: slice) -> Tensor:
     return to_levels(raw, block.transform)
 
 
+def row_index(values: Tensor, rows: slice) -> list[Tensor]:
+    """An index for each leading dimension, which together select `rows` without flattening `values`."""
+    leading, flat = values.shape[:-1], torch.arange(rows.start, rows.stop, device=values.device)
+    return [flat // math.prod(leading[dim + 1 :]) % size for dim, size in enumerate(leading)]
+
+
 def logits_slabs(logits: Logits) -> Iterator[tuple[slice, slice, tuple[Tensor | slice, ...], Tensor]]:
-    """Yields the rows, the columns, their index into the logits, and their levels. The logits are never flattened."""
-    leading = logits.values.shape[:-1]
+    """Yields the rows, the columns, their index into the logits, and their levels."""
     for rows, cols in itertools.product(*slab_spans(len(logits.targets), logits.vocab, MAX_WORKSPACE)):
-        flat = torch.arange(rows.start, rows.stop, device=logits.values.device)
-        places = [flat // math.prod(leading[dim + 1 :]) % size for dim, size in enumerate(leading)]
-        index: tuple[Tensor | slice, ...] = (*places, cols)
-        raw = logits.values[index].to(torch.float32, copy=not leading).reshape(len(flat), -1)
+        index: tuple[Tensor | slice, ...] = (*row_index(logits.values, rows), cols)
+        raw = logits.values[index].to(torch.float32, copy=logits.values.ndim == 1).reshape(rows.stop - rows.start, -1)
         yield rows, cols, index, to_levels(raw, logits.transform)
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._primitives import Block, Logits
-from .._table import DOT_SLACK, HEADROOM_NATS, LOWEST, SAFE_NATS, UNDERFLOW, Row, Wanted
+from .._table import DOT_SLACK, HEADROOM_NATS, LOWEST, SAFE_NATS, UNDERFLOW, Row, Wanted, new_table
+from .picks import take_picks
 from .scores import finish
 from .slabs import column_numbers, logits_slabs, projected_levels, row_spans, slab_spans, times_slope, to_levels
-from .tokens import new_table, to_targets
+from .tokens import to_targets
 
 
 def parallel_tiles(weight: Tensor) -> int:
@@ -53,6 +54,9 @@ def _merge(
 
     exponents, shift = gaps.mul_(gain).clamp_min_(-UNDERFLOW), (drop * gain).clamp_min_(-UNDERFLOW)
     exps, decay = exponents.exp(), shift.exp()
+    if wanted & Wanted.TAIL:
+        below = torch.where(exponents < 0, exps, 0).sum(1)
+        table[Row.TAIL] = torch.where(drop < 0, decay * table[Row.MASS], table[Row.TAIL]) + below
     if wanted & Wanted.ENTROPY:
         table[Row.MOMENT] = decay * (table[Row.MOMENT] - shift * table[Row.MASS]) - exponents.mul_(exps).sum(1)
     table[Row.MASS] = decay * table[Row.MASS] + exps.sum(1)
@@ -70,6 +74,8 @@ def score_block(
         for cols in all_cols:
             levels = projected_levels(block, rows, cols)
             columns = column_numbers(cols, levels.device, block.first)
+            if block.picks is not None:
+                take_picks(block.picks.of(rows), levels, block.first + cols.start)
             _merge(totals, levels, columns, block.targets[rows], block.vocab, gain, wanted)
             if exps is not None:
                 peak = torch.fmax(totals[Row.TOP], totals[Row.TARGET])

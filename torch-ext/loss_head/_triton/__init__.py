@@ -3,6 +3,7 @@
 from . import intrinsics
 from .gradients import exps_to_gradient, project_gradient
 from .logits import logits_gradient, score_logits
+from .picks import picks_gradient, put_picks, read_picks, score_picks
 from .rows import choose_ref, scale_rows
 from .scores import finish
 from .statistics import score_block
@@ -21,8 +22,12 @@ __all__ = [
     "list_tokens",
     "logits_gradient",
     "parallel_tiles",
+    "picks_gradient",
     "project_gradient",
+    "put_picks",
+    "read_picks",
     "scale_rows",
     "score_block",
     "score_logits",
+    "score_picks",
 ]

@@ -20,7 +20,7 @@ _PASS_ROWS, _PASS_COLS = rows_per_program(4), 1024
 
 @triton.jit
 def _column(term: tl.tensor, rows: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """Without `rows`, the term is one token's value rather than a pointer."""
+    """Without `rows`, the term is a value rather than a pointer."""
     if rows is not None:
         term = tl.load(term + rows, exists, 0.0)[:, None]
     return term
@@ -49,6 +49,14 @@ def _with_target(
 
 
 @triton.jit
+def others_gradient(
+    levels: tl.tensor, rows: tl.tensor, exists: tl.tensor, gain: tl.tensor, squash: tl.tensor, terms: tl.tuple
+) -> tl.tensor:
+    bits = (levels - _column(terms.ref, rows, exists)) * gain
+    return times_slope(_combine(tl.exp2(bits), bits, terms, rows, exists), levels, squash)
+
+
+@triton.jit
 def gradient_of(
     levels: tl.tensor,
     targets: tl.tensor,
@@ -58,9 +66,7 @@ def gradient_of(
     squash: tl.tensor,
     terms: tl.tuple,
 ) -> tl.tensor:
-    bits = (levels - _column(terms.ref, rows, exists)) * gain
-    values = times_slope(_combine(tl.exp2(bits), bits, terms, rows, exists), levels, squash)
-    return _with_target(values, targets, terms, rows, exists)
+    return _with_target(others_gradient(levels, rows, exists, gain, squash, terms), targets, terms, rows, exists)
 
 
 @triton.jit

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -17,52 +16,19 @@ from .intrinsics import narrow
 from .layout import (
     EARLIER,
     IGNORED,
-    OTHERS_PROB,
     TARGET,
-    TARGET_EXCESS,
-    TARGET_PROB,
-    TARGET_SLOPE,
-    TOP,
-    TOP_EXCESS,
-    TOP_PROB,
     WANT_TOP1,
 )
-from .numerics import LOG2E, LOWEST, NEG_INF, row_sums, to_levels
+from .numerics import LOG2E, NEG_INF, row_sums, to_levels
 from .scores import write_scores
-from .tiles import constant, launch
+from .strided import row_addresses, rows_of
+from .terms import contiguous, whole_terms
+from .tiles import launch
 from .tokens import to_targets
 from .totals import empty, merge, rebase, store_totals, summarise
 
 _LANES, _STEPS, _SCORE_WARPS = 1024, 8, 4
 _GRADIENT_COLS, _GRADIENT_WARPS = 4096, 4
-
-
-class _Rows(NamedTuple):
-    """Row i of a tensor starts `starts[i] * unit` elements in, whatever its leading dimensions and their strides."""
-
-    base: Tensor
-    starts: Tensor
-    step: int
-    unit: tl.constexpr  # shows the compiler the rows' alignment
-
-
-def _rows_of(values: Tensor) -> _Rows:
-    dims = [(size, stride) for size, stride in zip(values.shape[:-1], values.stride()) if size > 1]
-    unit = math.gcd(8, values.shape[-1], *(stride for _, stride in dims))
-    if values.is_contiguous():
-        dims = [(math.prod(values.shape[:-1]), values.shape[-1])]
-    starts = None
-    for size, stride in dims or [(1, 0)]:
-        step, device = stride // unit, values.device
-        steps = torch.arange(0, size * step, step, device=device) if step else torch.arange(size, device=device) * 0
-        starts = steps if starts is None else (starts[:, None] + steps).flatten()
-    assert starts is not None
-    return _Rows(values, starts, values.stride(-1), constant(unit))
-
-
-@triton.jit
-def _addresses(rows: tl.tuple, row: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return rows.base + tl.load(rows.starts + row) * rows.unit + columns.to(tl.int64) * rows.step
 
 
 @triton.jit
@@ -93,7 +59,7 @@ def score_logits_kernel(
     tl.store(targets + row, target)
     table += row
     lanes, steps = tl.arange(0, LANES), tl.arange(0, STEPS)[None, :] * LANES
-    addresses = _addresses(logits, row, lanes[:, None] + steps)
+    addresses = row_addresses(logits, row, lanes[:, None] + steps)
     totals = empty(tl.full((LANES,), NEG_INF, tl.float32))
 
     for start in range(0, tl.where(target == IGNORED, 0, vocab), LANES * STEPS):
@@ -118,10 +84,11 @@ def score_logits_kernel(
         totals = merge(totals, more, gain, WANTED)
 
     top = tl.max(totals[0])
-    _, mass, moment, squares, depth, share = rebase(totals, top, gain, WANTED)
+    _, mass, moment, tail, squares, depth, share = rebase(totals, top, gain, WANTED)
     sums = (
         _across_lanes(mass),
         _across_lanes(moment),
+        _across_lanes(tail),
         _across_lanes(squares),
         _across_lanes(depth),
         _across_lanes(share),
@@ -138,7 +105,7 @@ def score_logits(logits: Logits, labels: Tensor, ignore_index: int, wanted: Want
         launch(
             score_logits_kernel,
             len(labels),
-            *(_rows_of(logits.values), labels.contiguous(), ignore_index, logits.targets, table, table.stride(0)),
+            *(rows_of(logits.values), labels.contiguous(), ignore_index, logits.targets, table, table.stride(0)),
             *(logits.vocab, transform.gain, transform.gain * LOG2E.value, transform.squash, 1 / logits.vocab),
             WANTED=wanted.value,
             LANES=_LANES,
@@ -146,29 +113,6 @@ def score_logits(logits: Logits, labels: Tensor, ignore_index: int, wanted: Want
             num_warps=_SCORE_WARPS,
         )
     return table
-
-
-@triton.jit
-def _whole_terms(
-    table: tl.tensor, pitch: tl.tensor, upstream: tl.tuple, row: tl.tensor, chain: tl.tensor, squash: tl.tensor
-) -> tl.tuple:
-    """One token's `_terms.whole_terms`. As torch ops they take longer to launch than this kernel takes to run."""
-    table += row
-    logprobs = tl.load(upstream.logprobs + row) * chain
-    factor, target, slope = -logprobs, logprobs * tl.load(table + OTHERS_PROB * pitch), 0.0
-    top_prob, target_prob = tl.load(table + TOP_PROB * pitch), tl.load(table + TARGET_PROB * pitch)
-    if upstream.logsumexp is not None:
-        logsumexp = tl.load(upstream.logsumexp + row) * chain
-        factor += logsumexp
-        target += logsumexp * target_prob
-    if upstream.entropy is not None:
-        entropy = tl.load(upstream.entropy + row) * chain
-        factor -= entropy * tl.load(table + TOP_EXCESS * pitch)
-        target -= entropy * target_prob * tl.load(table + TARGET_EXCESS * pitch)
-        slope = -entropy * top_prob
-    if squash is not None:
-        target *= tl.load(table + TARGET_SLOPE * pitch)
-    return tl.maximum(tl.load(table + TOP * pitch), LOWEST), factor * top_prob, slope, target
 
 
 @triton.jit
@@ -191,24 +135,25 @@ def logits_gradient_kernel(
     target = tl.load(targets + row)
     columns = col_tile * COLS + tl.arange(0, COLS)[None, :]
     scored = columns < tl.where(target == IGNORED, 0, vocab)
-    levels = to_levels(tl.load(_addresses(logits, row, columns), scored, 0.0).to(tl.float32), squash)
+    levels = to_levels(tl.load(row_addresses(logits, row, columns), scored, 0.0).to(tl.float32), squash)
 
-    ref, linear, slope, entry = _whole_terms(table, pitch, upstream, row, chain, squash)
+    ref, linear, slope, entry = whole_terms(
+        table + row, pitch, tl.load(upstream.logprobs + row), upstream, row, chain, squash
+    )
     terms = Terms(ref, linear, None if upstream.entropy is None else slope, None, entry)
     local_target = tl.zeros((1,), tl.int32) + (target - col_tile * COLS)
     values = gradient_of(levels, local_target, None, None, gain, squash, terms)
     values = tl.where(scored, values, 0.0)
-    tl.store(_addresses(out, row, columns), narrow(values, out.base.dtype.element_ty), columns < cols)
+    tl.store(row_addresses(out, row, columns), narrow(values, out.base.dtype.element_ty), columns < cols)
 
 
 def logits_gradient(logits: Logits, table: Tensor, upstream: Upstream, out: Tensor) -> None:
-    source, cols, transform = _rows_of(logits.values), out.shape[-1], logits.transform
-    upstream = Upstream(upstream.logprobs.contiguous(), *(g if g is None else g.contiguous() for g in upstream[1:]))
+    source, cols, transform = rows_of(logits.values), out.shape[-1], logits.transform
     launch(
         logits_gradient_kernel,
         len(logits.targets) * math.ceil(cols / _GRADIENT_COLS),
-        *(source, source._replace(base=out) if out.stride() == logits.values.stride() else _rows_of(out)),
-        *(logits.targets, table, table.stride(0), upstream, logits.vocab, cols),
+        *(source, source._replace(base=out) if out.stride() == logits.values.stride() else rows_of(out)),
+        *(logits.targets, table, table.stride(0), contiguous(upstream), logits.vocab, cols),
         *(transform.chain, transform.gain * LOG2E.value, transform.squash),
         COLS=_GRADIENT_COLS,
         num_warps=_GRADIENT_WARPS,

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import _table
-from .._primitives import Block, TargetRows
+from .._primitives import Block, WeightRows
 from .._table import Row
 from .intrinsics import narrow
 from .numerics import LOWEST, to_levels
@@ -20,12 +20,12 @@ _ROWS, _COLS = rows_per_program(8), 512
 
 
 @triton.jit
-def _target_rows(
-    weight: tl.tensor, strides: tl.tuple, targets: tl.tensor, inner: tl.tensor, width: tl.tensor
+def _weight_rows(
+    weight: tl.tensor, strides: tl.tuple, columns: tl.tensor, inner: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
-    """Zeros for a token without a target."""
-    addresses = weight + targets.to(tl.int64)[:, None] * strides[0] + inner.to(tl.int64) * strides[1]
-    return tl.load(addresses, (targets >= 0)[:, None] & (inner < width), 0.0).to(tl.float32)
+    """Zeros for a negative column."""
+    addresses = weight + columns.to(tl.int64)[:, None] * strides[0] + inner.to(tl.int64) * strides[1]
+    return tl.load(addresses, (columns >= 0)[:, None] & (inner < width), 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -51,7 +51,7 @@ def choose_ref_kernel(
         x = tl.load(
             hidden + numbers.to(tl.int64)[:, None] * width + inner, (columns >= 0)[:, None] & (inner < width), 0.0
         )
-        products = x.to(tl.float32) * _target_rows(weight, strides, columns, inner, width)
+        products = x.to(tl.float32) * _weight_rows(weight, strides, columns, inner, width)
         lower_bounds += products - _DOT_SLACK * tl.abs(products)
     raw = tl.sum(lower_bounds, 1)
     if bias is not None:
@@ -72,7 +72,7 @@ def choose_ref(block: Block, table: Tensor) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["plus_count", "rows"])
 def scale_rows_kernel(
     source: tl.tensor,
     scale: tl.tensor,
@@ -81,6 +81,7 @@ def scale_rows_kernel(
     scatter: tl.tensor,
     plus: tl.tuple,
     plus_strides: tl.tuple,
+    plus_count: tl.int32,
     rows: tl.int32,
     width: tl.int32,
     ROWS: tl.constexpr,
@@ -95,8 +96,11 @@ def scale_rows_kernel(
     source_rows = numbers if gather is None else tl.load(gather + numbers, exists, 0)
     values = tl.load(source + source_rows.to(tl.int64)[:, None] * width + inner, mask, 0.0).to(tl.float32)
     if plus is not None:
-        weights = _target_rows(plus.weight, plus_strides, tl.load(plus.targets + numbers, exists, -1), inner, width)
-        values += tl.load(plus.entries + numbers, exists, 0.0)[:, None] * weights
+        for k in range(plus_count):
+            places = numbers.to(tl.int64) * plus_count + k
+            entries = tl.load(plus.entries + places, exists, 0.0)
+            columns = tl.where(entries == 0, -1, tl.load(plus.columns + places, exists, -1))
+            values = tl.fma(entries[:, None], _weight_rows(plus.weight, plus_strides, columns, inner, width), values)
     factors = tl.load(scale + numbers, exists, 0.0)[:, None]
     values = narrow(tl.where(factors == 0, 0.0, values * factors), out.dtype.element_ty)
     out_rows = numbers if scatter is None else tl.load(scatter + numbers, exists, 0)
@@ -110,13 +114,15 @@ def scale_rows(
     *,
     gather: Tensor | None = None,
     scatter: Tensor | None = None,
-    plus: TargetRows | None = None,
+    plus: WeightRows | None = None,
 ) -> None:
     rows, width = len(scale), source.shape[1]
     launch(
         scale_rows_kernel,
         math.ceil(rows / _ROWS) * math.ceil(width / _COLS),
-        *(source, scale, out, gather, scatter, plus, None if plus is None else plus.weight.stride(), rows, width),
+        *(source, scale, out, gather, scatter, plus),
+        *((None, 0) if plus is None else (plus.weight.stride(), plus.entries.shape[1])),
+        *(rows, width),
         ROWS=_ROWS,
         COLS=_COLS,
     )

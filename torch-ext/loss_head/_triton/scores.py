@@ -20,6 +20,14 @@ _TOKENS = 256
 
 
 @triton.jit
+def normaliser(base: tl.tensor, mass: tl.tensor, beside_top: tl.tensor, level: tl.tensor, gain: tl.tensor) -> tl.tuple:
+    """The highest level, and `rest`: about that peak the normaliser is 1 + rest, and a tiny rest keeps its digits."""
+    peak = tl.where(level > base, level, base)
+    own_gap = (level - peak) * gain
+    return peak, tl.where(own_gap == 0, mass * tl.exp((base - peak) * gain), beside_top + tl.exp(own_gap))
+
+
+@triton.jit
 def write_scores(
     table: tl.tensor,
     pitch: tl.tensor,
@@ -32,15 +40,13 @@ def write_scores(
 ) -> None:
     """`table` points at each token's own column."""
     scored = target != IGNORED  # The scores of ignored tokens stay at the 0 that the table starts with.
-    top, mass, moment, squares, depth, share = load_totals(table, pitch, exists, WANTED)
+    top, mass, moment, _tail, squares, depth, share = load_totals(table, pitch, exists, WANTED)
     level = tl.load(table + row.TARGET * pitch, exists & (target != INVALID), float("nan"))
 
     base = tl.maximum(top, LOWEST)
-    peak = tl.where(level > base, level, base)
+    peak, rest = normaliser(base, mass, mass - 1.0, level, gain)
     own_gap, top_gap = (level - peak) * gain, (base - peak) * gain
     own, lead = tl.exp(own_gap), tl.exp(top_gap)
-    # The normaliser is 1 + rest: the peak's own term is left out, so that a tiny rest keeps its digits.
-    rest = tl.where(own_gap == 0, mass * lead, (mass - 1.0) + own)
     norm, log_norm = 1.0 + rest, log1p(rest)
 
     ref = tl.load(table + row.REF * pitch, exists, 0.0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -25,6 +25,12 @@ _SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
 _LOADS_IN_FLIGHT = 48
 
 
+class _PicksByTile(NamedTuple):
+    columns: Tensor
+    levels: Tensor
+    edges: Tensor  # [rows, column tiles + 1]: where a row's picks in each tile start, counted through all rows
+
+
 class _Sinks(NamedTuple):
     table: Tensor
     table_pitch: int
@@ -33,6 +39,7 @@ class _Sinks(NamedTuple):
     per_column: float  # 1 / V
     totals: tl.constexpr
     wanted: tl.constexpr
+    picks: _PicksByTile | None
 
 
 @triton.jit
@@ -73,6 +80,24 @@ def _take_out_targets(levels: tl.tensor, place: tl.tuple, sinks: tl.tuple, TILE:
 
 
 @triton.jit
+def _record_picks(levels: tl.tensor, place: tl.tuple, picks: tl.tuple, TILE: tl.tuple) -> None:
+    """Takes one pick from every row at a time, as often as the tile's fullest row needs."""
+    coarse, fine = split_columns(TILE.cols)
+    col_tiles = tl.cdiv(place.col + place.width, TILE.cols)
+    edges = picks.edges + place.rows.to(tl.int64) * (col_tiles + 1) + place.col // TILE.cols
+    start, stop = tl.load(edges, place.in_block, 0), tl.load(edges + 1, place.in_block, 0)
+    most = tl.max(stop - start)
+    if most > 0:  # Triton does not pipeline a loop that has another directly inside it.
+        step = 0
+        while step < most:
+            present = start + step < stop
+            local = tl.load(picks.columns + start + step, present, -1) % TILE.cols
+            level = tl.sum(tl.where(coarse == local[:, None] - fine, levels, 0.0), 1)
+            store_in_layout(picks.levels + start + step, level, present)
+            step += 1
+
+
+@triton.jit
 def _statistics_epilogue(
     levels: tl.tensor,
     place: tl.tuple,
@@ -84,6 +109,8 @@ def _statistics_epilogue(
 ) -> None:
     if exps_out is not None:
         ref = tl.load(sinks.table + place.rows + REF * sinks.table_pitch, place.in_block, 0.0)
+    if sinks.picks is not None:
+        _record_picks(levels, place, sinks.picks, TILE)
     levels, top = _take_out_targets(levels, place, sinks, TILE)
     parts, totals = column_parts(levels, TILE.parts), empty(top)
     COLS: tl.constexpr = TILE.cols // TILE.parts
@@ -176,14 +203,29 @@ def merge_kernel(
         _guard(sinks, tripped, summed, width, numbers, exists, totals[0], gain)
 
 
+def _picks_by_tile(block: Block, col_tiles: int, tile_cols: int) -> _PicksByTile | None:
+    if block.picks is None:
+        return None
+    columns, (rows, count) = block.picks.columns, block.picks.columns.shape
+    if rows * count >= 2**31:
+        raise ValueError(f"ids and support must name under 2**31 columns in a block, got {rows} tokens of {count}")
+    options: Any = {"dtype": torch.int32, "device": columns.device}
+    firsts = torch.arange(block.first, block.first + (col_tiles + 1) * tile_cols, tile_cols, **options)
+    edges = torch.searchsorted(columns, firsts.repeat(rows, 1), out_int32=True)
+    return _PicksByTile(
+        columns, block.picks.levels, edges.add_(torch.arange(0, rows * count, count, **options)[:, None])
+    )
+
+
 def score_block(
     block: Block, table: Tensor, wanted: Wanted, exps: Tensor | None = None, summed: Tensor | None = None
 ) -> None:
     tile, (rows, width) = choose_tile(block.weight), block.hidden.shape
     row_tiles, col_tiles = math.ceil(rows / tile.rows), math.ceil(len(block.weight) / tile.cols)
     partials = table.new_empty(col_tiles, wanted.totals, token_pitch(rows))
-    constants = map(constant, (wanted.totals, wanted.value))
-    sinks = _Sinks(table, table.stride(0), partials, partials.shape[2], 1 / block.vocab, *constants)
+    picks = _picks_by_tile(block, col_tiles, tile.cols)
+    constants = (constant(wanted.totals), constant(wanted.value))
+    sinks = _Sinks(table, table.stride(0), partials, partials.shape[2], 1 / block.vocab, *constants, picks)
     project(block, _statistics_epilogue, sinks, exps)
 
     tripped = None if exps is None else table.new_empty(row_tiles, dtype=torch.int32)
@@ -191,7 +233,7 @@ def score_block(
     launch(
         merge_kernel,
         row_tiles,
-        *(sinks, block.targets, tripped, summed, block.device_count),
+        *(sinks._replace(picks=None), block.targets, tripped, summed, block.device_count),
         *(rows, col_tiles, block.first, block.first_row, width, gain),
         TILE_ROWS=tile.rows,
         TILE_COLS=tile.cols,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .intrinsics import saturate, store_in_layout
-from .layout import DEPTH, MASS, MOMENT, SHARE, SQUARES, TOP, WANT_ENTROPY, WANT_MEAN, WANT_SQUARES
+from .layout import DEPTH, MASS, MOMENT, SHARE, SQUARES, TAIL, TOP, WANT_ENTROPY, WANT_MEAN, WANT_SQUARES, WANT_TAIL
 from .numerics import LN2, LOWEST, NEG_INF, UNDERFLOW, row_sums
 
 
@@ -25,11 +25,14 @@ def summarise(
     exponents = gaps * gain
     exps = tl.exp2(exponents)
     moment = tl.zeros_like(top)
-    squares, depth, share = moment, moment, moment
+    tail, squares, depth, share = moment, moment, moment, moment
     if WANT_ENTROPY & WANTED:
         # -d 2^d never exceeds 0.54, so saturating changes only the NaN of a masked entry.
         # A product with -1 folds into the next instruction; Triton's minus is a subtraction from 0, which does not.
         moment = row_sums(saturate(exps * (exponents * -1.0))) * LN2
+    if WANT_TAIL & WANTED:
+        # The first factor is 1 below the top and 0 at it.
+        tail = row_sums(saturate(gaps * LOWEST) * exps)
     if WANT_SQUARES & WANTED:
         squares = row_sums(exps * exps)
     if WANT_MEAN & WANTED:
@@ -38,35 +41,37 @@ def summarise(
         depth = row_sums(tl.where(present, gaps * per_column, 0.0))
         depth = tl.where(tl.sum(present.to(tl.int32), 1) < count, NEG_INF, depth)
         share = count * per_column
-    return (top, row_sums(exps), moment, squares, depth, share), exps
+    return (top, row_sums(exps), moment, tail, squares, depth, share), exps
 
 
 @triton.jit
 def rebase(totals: tl.tuple, new_top: tl.tensor, gain: tl.tensor, WANTED: tl.constexpr) -> tl.tuple:
     """The same totals about a higher top."""
-    top, mass, moment, squares, depth, share = totals
+    top, mass, moment, tail, squares, depth, share = totals
     drop = tl.maximum(top, LOWEST) - tl.maximum(new_top, LOWEST)
     shift = tl.maximum(drop * gain, -UNDERFLOW)
     decay = tl.exp2(shift)
     if WANT_ENTROPY & WANTED:
         moment = tl.fma(shift * -LN2, mass, moment) * decay
+    if WANT_TAIL & WANTED:
+        tail = tl.where(drop < 0, mass * decay, tail)
     if WANT_SQUARES & WANTED:
         squares *= decay * decay
     if WANT_MEAN & WANTED:
         depth += tl.where(share > 0, share * drop, 0.0)
-    return new_top, mass * decay, moment, squares, depth, share
+    return new_top, mass * decay, moment, tail, squares, depth, share
 
 
 @triton.jit
 def empty(top: tl.tensor) -> tl.tuple:
     zeros = tl.zeros_like(top)
-    return top, zeros, zeros, zeros, zeros, zeros
+    return top, zeros, zeros, zeros, zeros, zeros, zeros
 
 
 @triton.jit
 def add(a: tl.tuple, b: tl.tuple) -> tl.tuple:
     """The totals of a union, from totals about the same top."""
-    return a[0], a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4], a[5] + b[5]
+    return a[0], a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4], a[5] + b[5], a[6] + b[6]
 
 
 @triton.jit
@@ -76,17 +81,25 @@ def merge(left: tl.tuple, right: tl.tuple, gain: tl.tensor, WANTED: tl.constexpr
 
 
 @triton.jit
+def beside_top(mass: tl.tensor, tail: tl.tensor) -> tl.tensor:
+    """`mass - 1`, with all its digits where one column alone is at the top."""
+    return tl.where(mass < 1.5, tail, mass - 1.0)
+
+
+@triton.jit
 def load_totals(source: tl.tensor, pitch: tl.tensor, mask: tl.tensor, WANTED: tl.constexpr) -> tl.tuple:
     top, mass = tl.load(source + TOP * pitch, mask, NEG_INF), tl.load(source + MASS * pitch, mask, 0.0)
     moment = tl.zeros_like(top)
-    squares, depth, share = moment, moment, moment
+    tail, squares, depth, share = moment, moment, moment, moment
     if WANT_ENTROPY & WANTED:
         moment = tl.load(source + MOMENT * pitch, mask, 0.0)
+    if WANT_TAIL & WANTED:
+        tail = tl.load(source + TAIL * pitch, mask, 0.0)
     if WANT_SQUARES & WANTED:
         squares = tl.load(source + SQUARES * pitch, mask, 0.0)
     if WANT_MEAN & WANTED:
         depth, share = tl.load(source + DEPTH * pitch, mask, 0.0), tl.load(source + SHARE * pitch, mask, 0.0)
-    return top, mass, moment, squares, depth, share
+    return top, mass, moment, tail, squares, depth, share
 
 
 @triton.jit
@@ -106,11 +119,13 @@ def store_totals(
     WANTED: tl.constexpr,
     IN_LAYOUT: tl.constexpr = False,
 ) -> None:
-    top, mass, moment, squares, depth, share = totals
+    top, mass, moment, tail, squares, depth, share = totals
     _store(target + TOP * pitch, top, mask, IN_LAYOUT)
     _store(target + MASS * pitch, mass, mask, IN_LAYOUT)
     if WANT_ENTROPY & WANTED:
         _store(target + MOMENT * pitch, moment, mask, IN_LAYOUT)
+    if WANT_TAIL & WANTED:
+        _store(target + TAIL * pitch, tail, mask, IN_LAYOUT)
     if WANT_SQUARES & WANTED:
         _store(target + SQUARES * pitch, squares, mask, IN_LAYOUT)
     if WANT_MEAN & WANTED:
