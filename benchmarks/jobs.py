@@ -1,4 +1,4 @@
-"""The jobs that are raced, their inputs, their floors and their FP64 answers."""
+"""The jobs that are raced, their inputs and their floors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch import Tensor
 @dataclasses.dataclass(frozen=True)
 class Job:
     title: str
-    task: Literal["cross_entropy", "logprobs", "logits"]
+    task: Literal["cross_entropy", "logprobs", "logits", "divergence"]
     tokens: int = 8192
     width: int = 4096
     vocab: int = 151936
@@ -23,9 +23,16 @@ class Job:
     entropy_gradient: bool = False
     budget: float | None = None
     ignore_half: bool = False
+    ids: int = 0  # how many more tokens each row scores
+    support: int = 0  # the size of the set over which each row is normalised
+    beta: float = 0.5
     spread: float = 3.0  # the logits' standard deviation
     labels: Literal["uniform", "sampled", "near-certain"] = "uniform"
     file: Path | None = None  # saved hidden states, head and labels, instead of random ones
+
+    @property
+    def is_loss(self) -> bool:
+        return self.task in ("cross_entropy", "divergence")
 
 
 JOBS = {
@@ -42,11 +49,23 @@ JOBS = {
     "logprobs-no-grad": Job("logprobs and entropy, no gradient", "logprobs", gradients="none"),
     "logits-forward": Job("from logits, forward", "logits", gradients="none"),
     "logits": Job("from logits, forward and backward", "logits", entropy_gradient=True),
+    "ids": Job("logprobs and entropy, with 64 ids", "logprobs", ids=64),
+    "ids-2048": Job("logprobs and entropy, with 2048 ids", "logprobs", ids=2048),
+    "ids-frozen": Job("logprobs and entropy, with 64 ids, frozen head", "logprobs", ids=64, gradients="hidden"),
+    "support": Job("logprobs over a support of 64, and entropy", "logprobs", support=64),
+    "jsd": Job("JSD", "divergence", 4096, 4096, 128256),
+    "kl": Job("forward KL", "divergence", 4096, 4096, 128256, beta=0),
+    "reverse-kl": Job("reverse KL", "divergence", 4096, 4096, 128256, beta=1),
+    "jsd-frozen": Job("JSD, frozen head", "divergence", 4096, 4096, 128256, gradients="hidden"),
+    "jsd-long": Job("JSD", "divergence", 16384, 2048, 151936),
     "error-spread-3": Job("logit spread 3", "logprobs", 1024, 1024, 32000),
     "error-spread-10": Job(
         "logit spread 10, sampled labels", "logprobs", 1024, 1024, 32000, spread=10, labels="sampled"
     ),
     "error-near-certain": Job("near-certain labels", "logprobs", 1024, 1024, 32000, labels="near-certain"),
+    "error-jsd": Job("JSD, logit spread 10", "divergence", 256, 1024, 32000, spread=10),
+    "error-kl": Job("forward KL, logit spread 30", "divergence", 256, 1024, 32000, beta=0, spread=30),
+    "error-reverse-kl": Job("reverse KL, logit spread 30", "divergence", 256, 1024, 32000, beta=1, spread=30),
 }
 
 
@@ -55,15 +74,14 @@ class Inputs(NamedTuple):
     weight: Tensor | None
     labels: Tensor
     upstream: Tensor  # the gradient of each logprob, and of each entropy where that is differentiated
+    ids: Tensor | None = None
+    id_upstream: Tensor | None = None
+    support: Tensor | None = None
+    teacher: tuple[Tensor, Tensor] | None = None  # its hidden states and head
 
     @property
     def leaves(self) -> list[Tensor]:
         return [value for value in (self.rows, self.weight) if value is not None and value.requires_grad]
-
-
-class Answer(NamedTuple):
-    value: Tensor  # the mean loss, or the logprobs
-    gradients: tuple[Tensor, ...]
 
 
 def _random_head(job: Job, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,12 +108,22 @@ def make_inputs(job: Job, device: torch.device) -> Inputs:
         rows, weight, labels = _random_head(job, device)
     if job.ignore_half:
         labels[torch.randperm(len(labels), device=device)[: len(labels) // 2]] = -100
-    return Inputs(
+    inputs = Inputs(
         rows.bfloat16().requires_grad_(job.gradients != "none"),
         None if weight is None else weight.bfloat16().requires_grad_(job.gradients == "all"),
         labels,
         torch.randn(len(labels), device=device) / len(labels),
     )
+    if job.ids:
+        ids = torch.randint(job.vocab, (job.tokens, job.ids), device=device)
+        inputs = inputs._replace(ids=ids, id_upstream=torch.randn(ids.shape, device=device) / ids.numel())
+    if job.support:  # Distinct columns, spread over the vocabulary from the label on.
+        steps = torch.randint(1, job.vocab // job.support, (job.tokens, job.support), device=device)
+        inputs = inputs._replace(support=(labels[:, None] + steps.cumsum(1) - steps) % job.vocab)
+    if job.task == "divergence":
+        hidden, head, _ = _random_head(job, device)
+        inputs = inputs._replace(teacher=(hidden.bfloat16(), head.bfloat16()))
+    return inputs
 
 
 def floor(job: Job, inputs: Inputs) -> tuple[str, Callable[[], object]]:
@@ -113,37 +141,12 @@ def floor(job: Job, inputs: Inputs) -> tuple[str, Callable[[], object]]:
     def gemms() -> None:
         for chunk in rows.split(height):
             torch.mm(chunk, weight.T, out=logits[: len(chunk)])
+            if inputs.teacher is not None:
+                torch.mm(inputs.teacher[0][: len(chunk)], inputs.teacher[1].T, out=logits[: len(chunk)])
             if count > 1:
                 torch.mm(gradient[: len(chunk)], weight)
             if count > 2:
                 torch.mm(gradient[: len(chunk)].T, chunk)
 
-    return f"floor: {count} GEMM{'s' * (count > 1)}", gemms
-
-
-def exact_answer(job: Job, inputs: Inputs) -> Answer:
-    """Dense FP64 on the same bf16 inputs, a few rows at a time."""
-    scored = inputs.labels != -100
-    weight = None if inputs.weight is None else inputs.weight.detach().double().requires_grad_(job.gradients == "all")
-    upstream = -scored.double() / scored.sum() if job.task == "cross_entropy" else inputs.upstream.double()
-    values, row_gradients = [], []
-    for chunk, labels, grads in zip(*(value.split(1024) for value in (inputs.rows, inputs.labels, upstream))):
-        chunk = chunk.detach().double().requires_grad_(job.gradients != "none")
-        log_p = (chunk if weight is None else chunk @ weight.T).log_softmax(1)
-        logprobs = log_p.gather(1, labels.clamp_min(0)[:, None])[:, 0]
-        values.append(logprobs.detach())
-        if job.gradients != "none":
-            (logprobs - (log_p.exp() * log_p).sum(1) if job.entropy_gradient else logprobs).backward(grads)
-            row_gradients.append(chunk.grad.float())
-    value = torch.cat(values)
-    gradients = [torch.cat(row_gradients)] if row_gradients else []
-    if weight is not None and weight.grad is not None:
-        gradients.append(weight.grad.float())
-    return Answer((value * upstream).sum() if job.task == "cross_entropy" else value, tuple(gradients))
-
-
-def errors(answer: Answer, exact: Answer) -> tuple[float, float | None]:
-    """The worst absolute error of a value, and the worst relative error of a gradient, in norm."""
-    pairs = zip(answer.gradients, exact.gradients, strict=True)
-    gradient_errors = [((expected - actual).norm() / expected.norm()).item() for actual, expected in pairs]
-    return (answer.value.double() - exact.value).abs().max().item(), max(gradient_errors, default=None)
+    total = count + (inputs.teacher is not None)
+    return f"floor: {total} GEMM{'s' * (total > 1)}", gemms

@@ -1,67 +1,78 @@
-"""The contestants. Each gives the mean loss, or the logprobs and the entropy, with autograd behind them."""
+"""The contestants. Each gives the mean loss, or the logprobs, the entropy and the logprobs of any ids."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import loss_head
-from jobs import Answer, Inputs, Job
+from answers import Answer, dense_divergence, dense_scores
+from jobs import Inputs, Job
 
 Forward = Callable[[], tuple[Tensor, ...]]
 Entries = dict[str, Forward]
+WITHOUT_IDS = "loss-head, without the ids"  # It does another job, to show what they add.
 
 
 def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
     rows, weight, labels = inputs[:3]
+    options: dict[str, Any] = {"memory_budget": job.budget, "backend": backend}
     if weight is None:
         scores = loss_head.token_logprobs(rows, labels, backend=backend)
+    elif inputs.teacher is not None:
+        return (loss_head.linear_jsd(rows, weight, *inputs.teacher, beta=job.beta, **options).loss,)
     elif job.task == "logprobs":
-        scores = loss_head.linear_logprobs(rows, weight, labels, memory_budget=job.budget, backend=backend)
+        scores = loss_head.linear_logprobs(rows, weight, labels, ids=inputs.ids, support=inputs.support, **options)
     else:
-        return (loss_head.linear_cross_entropy(rows, weight, labels, memory_budget=job.budget, backend=backend).loss,)
-    assert scores.logprobs is not None
-    assert scores.entropy is not None
-    return scores.logprobs, scores.entropy
+        return (loss_head.linear_cross_entropy(rows, weight, labels, **options).loss,)
+    return tuple(score for score in (scores.logprobs, scores.entropy, scores.id_logprobs) if score is not None)
 
 
 def loss_head_triton(job: Job, inputs: Inputs) -> Entries:
-    return {"loss-head": functools.partial(ours, job, inputs, "triton")}
+    entries: Entries = {"loss-head": functools.partial(ours, job, inputs, "triton")}
+    if job.ids:
+        entries[WITHOUT_IDS] = functools.partial(ours, job, inputs._replace(ids=None), "triton")
+    return entries
 
 
 def loss_head_torch(job: Job, inputs: Inputs) -> Entries:
     return {"loss-head, torch backend": functools.partial(ours, job, inputs, "torch")}
 
 
-def _plain(job: Job, rows: Tensor, weight: Tensor | None, labels: Tensor) -> tuple[Tensor, ...]:
-    """The usual way: bf16 logits, widened for the softmax. Its cross entropy has no metrics."""
-    logits = (rows if weight is None else rows @ weight.T).float()
+def _plain(job: Job, inputs: Inputs) -> tuple[Tensor, ...]:
+    """The usual way: bf16 logits, widened for the softmax. Its losses have no metrics."""
+    logits = (inputs.rows if inputs.weight is None else inputs.rows @ inputs.weight.T).float()
+    if inputs.teacher is not None:
+        return (dense_divergence(logits, (inputs.teacher[0] @ inputs.teacher[1].T).float(), job.beta).mean(),)
     if job.task == "cross_entropy":
-        return (torch.nn.functional.cross_entropy(logits, labels),)
-    log_p = logits.log_softmax(1)
-    logged = log_p if job.entropy_gradient else log_p.detach()
-    return log_p.gather(1, labels[:, None])[:, 0], -(logged.exp() * logged).sum(1)
+        return (torch.nn.functional.cross_entropy(logits, inputs.labels),)
+    return tuple(dense_scores(job, logits, inputs.labels, inputs.ids, inputs.support))
 
 
 def eager(job: Job, inputs: Inputs) -> Entries:
-    return {"eager torch": functools.partial(_plain, job, *inputs[:3])}
+    return {"eager torch": functools.partial(_plain, job, inputs)}
 
 
 def compiled(job: Job, inputs: Inputs) -> Entries:
-    return {"torch.compile": functools.partial(torch.compile(_plain, dynamic=False), job, *inputs[:3])}
+    return {"torch.compile": functools.partial(torch.compile(_plain, dynamic=False), job, inputs)}
 
 
 def compiled_tuned(job: Job, inputs: Inputs) -> Entries:
     tuned = torch.compile(_plain, dynamic=False, options={"coordinate_descent_tuning": True})
-    return {"torch.compile, tuned": functools.partial(tuned, job, *inputs[:3])}
+    return {"torch.compile, tuned": functools.partial(tuned, job, inputs)}
 
 
 def trl(job: Job, inputs: Inputs) -> Entries:
     from trl.kernels import ChunkedLogProbFunction, selective_log_softmax_and_entropy
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
+    if inputs.teacher is not None:
+        operands = (inputs.rows, inputs.weight, None, *inputs.teacher, None, float(job.beta))
+        return {"TRL": lambda: (ChunkedDivergenceFunction.apply(*operands)[0].mean(),)}
     if inputs.weight is None:
         return {"TRL": lambda: selective_log_softmax_and_entropy(inputs.rows, inputs.labels)}
 
@@ -70,14 +81,16 @@ def trl(job: Job, inputs: Inputs) -> Entries:
         if job.ignore_half:  # Its trainers drop these rows before the call.
             hidden, labels = hidden[labels != -100], labels[labels != -100]
         outputs = ("entropy", "is_top1") if is_loss else ("entropy",)
-        scores = ChunkedLogProbFunction.apply(hidden, inputs.weight, None, labels, 1.0, chunk, None, 1.0, outputs)
-        return (-scores[0].mean(),) if is_loss else scores[:2]
+        options = (1.0, chunk, None, 1.0, outputs, inputs.support, inputs.ids)
+        scores = ChunkedLogProbFunction.apply(hidden, inputs.weight, None, labels, *options)
+        return (-scores[0].mean(),) if is_loss else (*scores[:2], *scores[5:] * bool(job.ids))
 
     return {"TRL": functools.partial(forward, 32768), "TRL, one chunk": functools.partial(forward, len(inputs.weight))}
 
 
 def liger(job: Job, inputs: Inputs) -> Entries:
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+    from liger_kernel.ops.fused_linear_jsd import LigerFusedLinearJSDFunction
 
     def forward(sums: torch.dtype | None, chunk_multiple: int | None) -> tuple[Tensor, ...]:
         is_loss = job.task == "cross_entropy"
@@ -86,7 +99,13 @@ def liger(job: Job, inputs: Inputs) -> Entries:
         loss = LigerFusedLinearCrossEntropyFunction.apply(*inputs[:3], *options, *larger_chunks)[0]
         return (loss if is_loss else -loss,)
 
-    if inputs.weight is None or job.entropy_gradient:  # It has no entropy.
+    def divergence(sums: torch.dtype | None) -> tuple[Tensor, ...]:
+        operands = (inputs.rows, inputs.weight, *(inputs.teacher or ()))
+        return (LigerFusedLinearJSDFunction.apply(*operands, None, float(job.beta), -100, 1.0, sums, None, None),)
+
+    if inputs.teacher is not None:
+        return {"Liger": lambda: divergence(None), "Liger, FP32 sums": lambda: divergence(torch.float32)}
+    if inputs.weight is None or job.entropy_gradient or job.ids or job.support:  # It has none of these.
         return {}
     tuned = {f"Liger, FP32 sums, chunks x{size}": functools.partial(forward, torch.float32, size) for size in (8, 32)}
     return {"Liger": functools.partial(forward, None, None), **tuned}
@@ -108,6 +127,8 @@ def run(forward: Forward, job: Job, inputs: Inputs) -> Answer:
     results = forward()
     if not inputs.leaves:
         return Answer(results[0], ())
-    outputs = results[:2] if job.entropy_gradient else results[:1]
-    upstream = None if job.task == "cross_entropy" else [inputs.upstream] * len(outputs)
-    return Answer(results[0].detach(), torch.autograd.grad(outputs, inputs.leaves, upstream))
+    if job.is_loss:
+        return Answer(results[0].detach(), torch.autograd.grad(results[0], inputs.leaves))
+    upstream = [inputs.upstream, inputs.upstream if job.entropy_gradient else None, inputs.id_upstream]
+    outputs, grads = zip(*((result, grad) for result, grad in zip(results, upstream) if grad is not None))
+    return Answer(results[2 if len(results) > 2 else 0].detach(), torch.autograd.grad(outputs, inputs.leaves, grads))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+import answers
 import jobs
 import providers
 import timing
@@ -24,19 +25,26 @@ def _entries(job: jobs.Job, inputs: jobs.Inputs, names: list[str]) -> providers.
     return entries
 
 
+def _errors(job: jobs.Job, answer: answers.Answer, exact: answers.Answer) -> str:
+    value, gradient = answers.errors(job, answer, exact)
+    return f"{value:10.1e}" + ("" if gradient is None else f"{gradient:10.2%}")
+
+
 def race(name: str, job: jobs.Job, provider_names: list[str], rounds: int) -> None:
     torch.compiler.reset()
     inputs = jobs.make_inputs(job, torch.device("cuda"))
     sizes = (*inputs.rows.shape, *(() if inputs.weight is None else inputs.weight.shape[:1]))
     print(f"\n{name}: {job.title}, {' x '.join(map(str, sizes))}", flush=True)
-    exact = jobs.exact_answer(job, inputs)
+    exact = answers.exact_answer(job, inputs)
     floor_name, floor_step = jobs.floor(job, inputs)
 
     steps, details = {floor_name: floor_step}, {floor_name: ""}
     for entry, forward in _entries(job, inputs, provider_names).items():
         step = functools.partial(providers.run, forward, job, inputs)
         try:
-            value_error, gradient_error = jobs.errors(step(), exact)
+            answer = step()
+            errors = "" if entry == providers.WITHOUT_IDS else _errors(job, answer, exact)
+            del answer
             peak = timing.peak_gib(step)
         except Exception as error:
             if entry.startswith("loss-head"):
@@ -44,9 +52,7 @@ def race(name: str, job: jobs.Job, provider_names: list[str], rounds: int) -> No
             print(f"  {entry}: failed, {type(error).__name__}: {str(error).partition(chr(10))[0][:80]}")
             continue
         steps[entry] = step
-        details[entry] = f"{peak:9.2f}{value_error:10.1e}" + (
-            "" if gradient_error is None else f"{gradient_error:10.2%}"
-        )
+        details[entry] = f"{peak:9.2f}{errors}"
     del exact
 
     times = timing.median_ms(steps, rounds)
@@ -85,7 +91,8 @@ def main() -> None:
         chosen["head-logprobs"] = jobs.Job(arguments.head.name, "logprobs", file=arguments.head)
         chosen["head-ce"] = jobs.Job(arguments.head.name, "cross_entropy", file=arguments.head)
     print(f"{torch.cuda.get_device_name()}, {_versions()}, bf16")
-    print("error: the worst logprob, or the mean loss; gradient: the worse of dX and dW, in norm")
+    print("error: of the worst logprob, or of the mean loss")
+    print("gradient: the worse of dX and dW; in norm, or for a divergence the largest error over the largest entry")
     for name, job in chosen.items():
         race(name, job, arguments.providers, arguments.rounds)
         torch.cuda.empty_cache()

@@ -11,8 +11,8 @@ import torch
 
 Step = Callable[[], object]
 
-# Long enough for the card to reach the clocks that its power limit allows.
-_BURST_MS = 120.0
+# A card's clocks swing for a while after its load changes. The first third of a burst is not timed.
+_BURST_MS = 300.0
 
 
 def peak_gib(step: Step) -> float:
@@ -26,7 +26,8 @@ def peak_gib(step: Step) -> float:
 
 def _mean_ms(step: Step, repeats: int) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    step()
+    for _ in range(math.ceil(repeats / 2)):
+        step()
     start.record()
     for _ in range(repeats):
         step()
@@ -38,7 +39,7 @@ def _mean_ms(step: Step, repeats: int) -> float:
 def median_ms(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
     """The steps take turns in shuffled order: a card's clocks depend on what it has just run."""
     names = list(steps)
-    repeats = {name: math.ceil(_BURST_MS / _mean_ms(step, 1)) for name, step in steps.items()}
+    repeats = {name: math.ceil(_BURST_MS * 2 / 3 / _mean_ms(step, 1)) for name, step in steps.items()}
     times: dict[str, list[float]] = {name: [] for name in names}
     order = random.Random(0)
     for _ in range(rounds):

@@ -58,11 +58,12 @@ def compile_instead_of_launching(target, family):
     return compiled
 
 
-def linear(function, tokens, dtype, frozen=False, bias=False, transposed=False, entropy=False, **options):
+def linear(function, tokens, dtype, frozen=False, bias=False, transposed=False, entropy=False, picks=None, **options):
     weight = torch.zeros(64, 1024, dtype=dtype).T if transposed else torch.zeros(1024, 64, dtype=dtype)
     hidden, labels = torch.zeros(tokens, 64, dtype=dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.int64)
     labels[1::3] = -100
     bias = torch.zeros(1024) if bias else None
+    options |= {name: torch.zeros(tokens, 1 + tokens % 16, dtype=torch.int64) for name in picks or ()}
     result = function(hidden, weight.requires_grad_(not frozen), labels, bias=bias, backend="triton", **options)
     loss = result.loss if function is loss_head.linear_cross_entropy else result.logprobs
     (loss + result.entropy if entropy else loss).sum().backward()
@@ -74,11 +75,19 @@ def from_logits(tokens, dtype, vocab=1024, **options):
     (scores.logprobs + scores.entropy).sum().backward()
 
 
+def distil(tokens, dtype, beta, **options):
+    hidden, weight = torch.zeros(tokens, 64, dtype=dtype, requires_grad=True), torch.zeros(1024, 64, dtype=dtype)
+    operands, mask = (hidden, weight.requires_grad_(), hidden, weight), torch.arange(tokens) % 3 != 1
+    loss_head.linear_jsd(*operands, mask=mask, beta=beta, backend="triton", **options).loss.sum().backward()
+
+
 def common_calls(tokens):
     linear(loss_head.linear_cross_entropy, tokens, torch.bfloat16, memory_budget=400_000)
     linear(loss_head.linear_logprobs, tokens, torch.bfloat16, frozen=True, memory_budget=100_000)
     linear(loss_head.linear_logprobs, tokens, torch.bfloat16, memory_budget=100_000)
+    linear(loss_head.linear_logprobs, tokens, torch.bfloat16, picks=["ids"], memory_budget=400_000)
     from_logits(tokens, torch.bfloat16)
+    distil(tokens, torch.bfloat16, 0.5, memory_budget=1_000_000)
 
 
 def demanding_calls():
@@ -86,7 +95,9 @@ def demanding_calls():
     for dtype in (torch.float16, torch.float32):
         linear(loss_head.linear_logprobs, 8, dtype, bias=True, entropy=True, skip_ignored=False, **everything)
     linear(loss_head.linear_logprobs, 8, torch.bfloat16, transposed=True, entropy=True)
-    from_logits(8, torch.float16, vocab=1001, **everything)
+    from_logits(8, torch.float16, vocab=1001, support=torch.zeros(2, 8, 3, dtype=torch.int32), **everything)
+    distil(8, torch.float16, 1, softcap=30.0)
+    distil(8, torch.float32, 0)
 
 
 def describe(binary):

@@ -40,3 +40,36 @@ def backend(request):
 @pytest.fixture
 def triton_tiles():
     return pytest.importorskip("loss_head._triton.tiles")
+
+
+@pytest.fixture
+def gemms(backend, monkeypatch):
+    """Counts multiply-adds on their way to the real primitives. Products with one column, for dbias, are left out."""
+    from harness import DEVICE
+    from loss_head import _backend, _backward, _divergence, _forward, _head
+    from loss_head._primitives import Terms
+
+    counted = []
+
+    def projected(block, *rest):
+        rows, width = block.hidden.shape
+        if isinstance(rest[0], Terms) and rest[2] is not None and not rest[2].any():
+            return 0
+        if block.device_count is not None and backend == "triton":
+            rows = min(rows, block.device_count.item() - block.first_row)
+        return rows * width * len(block.weight)
+
+    def count(owner, name, work):
+        real = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *args, **kwargs: (counted.append(work(*args)), real(*args, **kwargs))[1]
+        )
+
+    for name in ("score_block", "project_gradient"):
+        count(_backend.choose_backend(backend, DEVICE), name, projected)
+    count(
+        _backend.choose_backend(backend, DEVICE), "score_divergence", lambda a, b, *_: projected(a, 0) + projected(b, 0)
+    )
+    for module in (_forward, _backward, _head, _divergence):
+        count(module, "matmul", lambda out, a, b: a.numel() * b.shape[1] * (b.shape[1] > 1))
+    return lambda inputs: sum(counted) / (inputs["hidden"].numel() * len(inputs["weight"]))

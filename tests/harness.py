@@ -39,6 +39,16 @@ def head(tokens=150, width=32, vocab=400, dtype=BF16, spread=3.0, bias=False, ig
     return {**inputs, "labels": labels}
 
 
+def pair(tokens=150, width=32, vocab=400, dtype=BF16, spread=3.0, bias=False, ignored=0.0, train=None, **teacher):
+    """Keyword arguments for `linear_jsd`. `teacher` holds the arguments in which the teacher differs."""
+    common = {"tokens": tokens, "width": width, "vocab": vocab, "dtype": dtype, "spread": spread, "bias": bias}
+    inputs = head(**common, ignored=ignored, train=train)
+    other = head(**common | {name.removeprefix("teacher_"): value for name, value in teacher.items()}, train=())
+    inputs |= {f"teacher_{name}": value for name, value in other.items() if name != "labels"}
+    scored = inputs.pop("labels") != -100
+    return inputs | {"mask": scored if ignored else None}
+
+
 def logits(tokens=6, vocab=300, dtype=BF16, spread=3.0):
     shape = (tokens,) if isinstance(tokens, int) else tokens
     values = (randn(*shape, vocab) * spread).to(dtype).requires_grad_()
@@ -122,7 +132,7 @@ def compare(name, inputs, differentiate=None, *, atol=1e-4, error=None, **option
     before = {key: value.detach().clone() for key, value in inputs.items() if torch.is_tensor(value)}
     result = getattr(loss_head, name)(**inputs, **options)
     assert all(getattr(result, output) is not None for output in options.get("outputs", ["entropy"]))
-    upstream = differentiate or ("loss" if name == "linear_cross_entropy" else "logprobs",)
+    upstream = differentiate or ("loss" if hasattr(result, "loss") else "logprobs",)
     if not isinstance(upstream, dict):
         upstream = {key: randn(*getattr(result, key).shape) for key in upstream}
     expected, expected_gradients = expect(name, inputs, upstream, **options)

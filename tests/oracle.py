@@ -1,5 +1,6 @@
 """Dense FP64 references. They share nothing with the package, and autograd makes their gradients."""
 
+import math
 from types import SimpleNamespace
 
 import torch
@@ -118,3 +119,56 @@ def linear_cross_entropy(
     if reduction == "mean":
         losses = losses / (count.clamp_min(1) if num_items_in_batch is None else num_items_in_batch)
     return SimpleNamespace(loss=losses, num_tokens=count, **metrics)
+
+
+def _kl(log_a, log_b):
+    present = log_a.exp() > 0
+    return torch.where(present, log_a.exp() * (torch.where(present, log_a, 0) - torch.where(present, log_b, 0)), 0).sum(
+        -1
+    )
+
+
+def divergence(log_p, log_q, beta):
+    """Per token, from the student's and the teacher's log-probabilities."""
+    if beta in (0, 1):
+        return _kl(log_q, log_p) if beta == 0 else _kl(log_p, log_q)
+    log_m = torch.logaddexp(log_p.clamp_min(-1e30) + math.log1p(-beta), log_q.clamp_min(-1e30) + math.log(beta))
+    return beta * _kl(log_q, log_m) + (1 - beta) * _kl(log_p, log_m)
+
+
+def linear_jsd(
+    hidden,
+    weight,
+    teacher_hidden,
+    teacher_weight,
+    *,
+    mask=None,
+    beta=0.5,
+    bias=None,
+    teacher_bias=None,
+    teacher_logit_scale=1.0,
+    teacher_softcap=None,
+    reduction="mean",
+    num_items_in_batch=None,
+    logit_scale=1.0,
+    softcap=None,
+    temperature=1.0,
+    vocab_size=None,
+    **_,
+):
+    scored = torch.ones(hidden.shape[:-1], dtype=torch.bool, device=hidden.device) if mask is None else mask
+    labels = torch.where(scored, 0, -100)
+
+    def logits(hidden, weight, bias, scale, cap):
+        raw = _project(hidden, weight, bias, labels, vocab_size=vocab_size)
+        return _transformed(raw, labels, scale, cap, temperature, -100, None)[0]
+
+    z = logits(hidden, weight, bias, logit_scale, softcap)
+    teacher = logits(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap).detach()
+    loss = torch.where(scored, divergence(_precise_log_softmax(z), _precise_log_softmax(teacher), beta), 0)
+    entropy, count = token_logprobs(z.detach(), labels).entropy, scored.sum()
+    if reduction != "none":
+        loss, entropy = loss.sum(), entropy.sum() / count.clamp_min(1)
+    if reduction == "mean":
+        loss = loss / (count.clamp_min(1) if num_items_in_batch is None else num_items_in_batch)
+    return SimpleNamespace(loss=loss, entropy=entropy, num_tokens=count)

@@ -78,6 +78,23 @@ def test_plans(backend, supported, dtype, train, size, count):
     compare(LOGPROBS, inputs, BOTH, backend=backend, memory_budget=size, outputs=ALL_OUTPUTS)
 
 
+@pytest.mark.parametrize(
+    ("supported", "train", "count", "expected"),
+    [
+        (False, None, 5, 3),
+        (False, FROZEN, 5, 2),
+        (False, FROZEN, 40, 2),
+        (True, None, 5, 2),
+        (True, None, 40, 3),
+        (True, FROZEN, 5, 1),
+    ],
+)
+def test_gemms(backend, gemms, supported, train, count, expected):
+    inputs = with_picks(head(20, train=train), count, 400, supported)
+    compare(LOGPROBS, inputs, BOTH, backend=backend)
+    assert gemms(inputs) == expected
+
+
 @pytest.mark.parametrize("supported", [False, True])
 @pytest.mark.parametrize("extra", ["entropy", "logsumexp"])
 @pytest.mark.parametrize("kind", ["logits", "kept", "softcap", "frozen"])

@@ -7,39 +7,13 @@ import torch
 
 import loss_head
 from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, ONE_CHUNK, ONE_TILE, TWO_BLOCKS, budget, compare, head
-from loss_head import _backend, _backward, _forward, _head
-from loss_head._primitives import Block, Terms, Transform
+from loss_head import _backend
+from loss_head._primitives import Block, Transform
 from loss_head._table import Wanted
 
 DTYPES = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 LOGPROBS, CE = "linear_logprobs", "linear_cross_entropy"
 FROZEN = ("hidden",)
-
-
-@pytest.fixture
-def gemms(backend, monkeypatch):
-    """Counts multiply-adds on their way to the real primitives. Products with one column, for dbias, are left out."""
-    counted = []
-
-    def projected(block, *rest):
-        rows, width = block.hidden.shape
-        if isinstance(rest[0], Terms) and rest[2] is not None and not rest[2].any():
-            return 0
-        if block.device_count is not None and backend == "triton":
-            rows = min(rows, block.device_count.item() - block.first_row)
-        return rows * width * len(block.weight)
-
-    def count(owner, name, work):
-        real = getattr(owner, name)
-        monkeypatch.setattr(
-            owner, name, lambda *args, **kwargs: (counted.append(work(*args)), real(*args, **kwargs))[1]
-        )
-
-    for name in ("score_block", "project_gradient"):
-        count(_backend.choose_backend(backend, DEVICE), name, projected)
-    for module in (_forward, _backward, _head):
-        count(module, "matmul", lambda out, a, b: a.numel() * b.shape[1] * (b.shape[1] > 1))
-    return lambda inputs: sum(counted) / (inputs["hidden"].numel() * len(inputs["weight"]))
 
 
 @DTYPES

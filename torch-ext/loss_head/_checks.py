@@ -123,6 +123,10 @@ def backend(value: Any) -> str:
     return choice("backend", value, BACKENDS)
 
 
+def reduction(value: Any) -> str:
+    return choice("reduction", value, ("mean", "sum", "none"))
+
+
 def transform(logit_scale: Any, softcap: Any, temperature: Any) -> tuple[float, float | None, float]:
     cap = None if softcap is None else positive("softcap", softcap)
     return positive("logit_scale", logit_scale), cap, positive("temperature", temperature)

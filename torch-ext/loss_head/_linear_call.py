@@ -61,3 +61,21 @@ def gemm_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     else:
         dtype = torch.promote_types(hidden.dtype, weight.dtype)
     return hidden.to(dtype).reshape(-1, hidden.shape[-1]), weight.to(dtype)
+
+
+def given_divisor(count: float | Tensor | None, reduction: str, device: torch.device) -> float | Tensor | None:
+    """A count of 0 means that the whole batch is ignored, and divides by 1."""
+    if count is None:
+        return None
+    if reduction != "mean":
+        raise ValueError(f"num_items_in_batch needs reduction='mean', got reduction={reduction!r}")
+    if not isinstance(count, Tensor):
+        check.not_negative("num_items_in_batch", count)
+        return 1 if count == 0 else count
+    check.tensor("num_items_in_batch", count, None, None if count.is_cpu else device)
+    if count.numel() != 1:
+        raise ValueError(f"num_items_in_batch must hold one number, got shape {list(count.shape)}")
+    if count.is_cpu and not torch.compiler.is_compiling():
+        check.not_negative("num_items_in_batch", float(count.detach()))
+    count = count.float().reshape(())
+    return torch.where(count == 0, 1, count)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _checks as check
-from ._linear_call import gemm_operands, linear_settings
+from ._linear_call import gemm_operands, given_divisor, linear_settings
 from ._linear_op import linear_forward
 from ._results import CrossEntropy
 
@@ -46,7 +46,7 @@ def linear_cross_entropy(
     """
     check.head(hidden, weight, bias)
     flat_labels = check.labels(labels, "hidden", hidden)
-    check.choice("reduction", reduction, ("mean", "sum", "none"))
+    check.reduction(reduction)
     # The op takes weights as constants. Weights that learn are applied to its per-token losses instead.
     weights_learn = isinstance(token_weights, Tensor) and token_weights.requires_grad and torch.is_grad_enabled()
     settings = linear_settings(
@@ -64,7 +64,7 @@ def linear_cross_entropy(
         label_smoothing=label_smoothing,
         z_loss=z_loss,
     )
-    divisor = _given_divisor(num_items_in_batch, reduction, hidden.device)
+    divisor = given_divisor(num_items_in_batch, reduction, hidden.device)
     weights = _flat_weights(token_weights, labels)
 
     loss, logprobs, entropy, _, is_top1, *_ = linear_forward(
@@ -93,21 +93,3 @@ def _flat_weights(token_weights: Tensor | None, labels: Tensor) -> Tensor | None
     check.tensor("token_weights", token_weights, None, labels.device)
     check.shape("token_weights", token_weights, labels.shape, "that of labels")
     return token_weights.float().reshape(-1)
-
-
-def _given_divisor(count: float | Tensor | None, reduction: str, device: torch.device) -> float | Tensor | None:
-    """A count of 0 means that the whole batch is ignored, and divides by 1."""
-    if count is None:
-        return None
-    if reduction != "mean":
-        raise ValueError(f"num_items_in_batch needs reduction='mean', got reduction={reduction!r}")
-    if not isinstance(count, Tensor):
-        check.not_negative("num_items_in_batch", count)
-        return 1 if count == 0 else count
-    check.tensor("num_items_in_batch", count, None, None if count.is_cpu else device)
-    if count.numel() != 1:
-        raise ValueError(f"num_items_in_batch must hold one number, got shape {list(count.shape)}")
-    if count.is_cpu and not torch.compiler.is_compiling():
-        check.not_negative("num_items_in_batch", float(count.detach()))
-    count = count.float().reshape(())
-    return torch.where(count == 0, 1, count)

@@ -1,4 +1,4 @@
-"""The custom ops behind the functions that take hidden states. Everything that depends on data happens inside them."""
+"""The custom ops behind `linear_logprobs` and `linear_cross_entropy`. All that depends on data happens inside them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from torch import Tensor
 from ._backend import choose_backend, running_on
 from ._backward import run_backward, scale_formed
 from ._forward import run_forward
-from ._head import Head, HeadGradients
+from ._head import Head
+from ._head_ops import TAGS, GradientBuffers, Operands, fake_ledger, listed_tokens, new_ledger, require_prepared
 from ._objective import Objective
 from ._ops import add_op_namespace_prefix
 from ._picks import TokenIds, list_picks, split_gradient, unpack
@@ -82,12 +83,11 @@ class _Saved(NamedTuple):
     listing: Tensor
     stash: Tensor
     picks: Tensor
-    # On the host, so that backward reads it without a sync: Tokens.active, Tokens.holds_ignored, and "stash spent".
     ledger: Tensor
 
 
 def _new_head(
-    operands: tuple[Tensor, Tensor, Tensor | None],
+    operands: Operands,
     settings: LinearSettings,
     backend: Backend,
     tokens: Tokens,
@@ -95,16 +95,14 @@ def _new_head(
     picks: Tensor,
     stash: Tensor | None = None,
 ) -> Head:
-    hidden, weight, bias = operands
+    hidden, weight, _ = operands
     job = settings.job(hidden)
     if needs_count(job, tokens.total) or not backend.READS_DEVICE_COUNT:
         tokens.settle()
     if stash is None:
         stash = torch.empty(stash_bytes(job, tokens.total), dtype=torch.uint8, device=hidden.device)
     return Head(
-        hidden=hidden.contiguous(),
-        weight=weight[: job.vocab],
-        bias=None if bias is None else bias[: job.vocab].float().contiguous(),
+        *operands.prepared(job.vocab),
         transform=Transform(settings.logit_scale, settings.softcap, settings.temperature),
         wanted=settings.wanted,
         tokens=tokens,
@@ -117,8 +115,6 @@ def _new_head(
     )
 
 
-# The ledger is a host tensor, which the compiler's own CUDA graphs cannot hold. torch.cuda.graph is not affected.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? token_weights"
 
 
@@ -126,7 +122,7 @@ _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? token_weights"
     add_op_namespace_prefix("linear_forward"),
     mutates_args=(),
     schema=schema(f"{_OPERANDS}, Tensor labels, Tensor? support, Tensor? ids", LinearSettings, results=13),
-    tags=_TAGS,
+    tags=TAGS,
 )
 def linear_forward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *rest: Any
@@ -138,7 +134,7 @@ def linear_forward(
         vocab, total = settings.vocab, len(labels)
         tokens, table = select_tokens(labels, token_ids, vocab, settings.ignore_index, settings.skip_ignored, backend)
         picks = list_picks(token_ids, tokens.targets, vocab, tokens.positions)
-        head = _new_head((hidden, weight, bias), settings, backend, tokens, table, picks)
+        head = _new_head(Operands(hidden, weight, bias), settings, backend, tokens, table, picks)
         run_forward(head, settings.objective, token_weights)
 
         loss, scored = table.new_empty(0), table[:, : tokens.active]
@@ -152,8 +148,7 @@ def linear_forward(
             losses = losses if token_weights is None else losses * tokens.take(token_weights)
             loss = losses.sum() if settings.loss == "sum" else tokens.spread(losses)
         scores = collect_scores(settings.outputs, table, lambda row: tokens.spread(scored[row]))
-    ledger = torch.tensor([tokens.active, tokens.holds_ignored, False], dtype=torch.int64, device="cpu")
-    return loss, *scores, id_logprobs, *_Saved(table, tokens.listing, head.stash, picks, ledger)
+    return loss, *scores, id_logprobs, *_Saved(table, tokens.listing, head.stash, picks, new_ledger(tokens))
 
 
 @torch.library.register_fake(add_op_namespace_prefix("linear_forward"))
@@ -169,7 +164,7 @@ def _linear_forward_fake(
         listing=hidden.new_empty(2, token_pitch(total), dtype=torch.int32),
         stash=hidden.new_empty(stash_bytes(settings.job(hidden), total), dtype=torch.uint8),
         picks=token_ids.new_packed(hidden, total),
-        ledger=torch.empty(3, dtype=torch.int64, device="cpu"),
+        ledger=fake_ledger(),
     )
     return loss, *scores, table.new_empty(total, token_ids.id_count), *saved
 
@@ -185,11 +180,6 @@ def _upstream(head: Head, settings: LinearSettings, token_weights: Tensor | None
     return Upstream(head.table.new_zeros(head.tokens.active) if logprobs is None else logprobs, entropy, logsumexp)
 
 
-def _empty_gradients(operands: Any, settings: LinearSettings) -> list[Tensor]:
-    pairs = zip(operands, settings.gradients)
-    return [like.new_empty(like.shape) if wanted else operands[0].new_empty(0) for like, wanted in pairs]
-
-
 @torch.library.custom_op(
     add_op_namespace_prefix("linear_backward"),
     # The stash and the ledger do change, but together: every call gives the gradients of the same forward.
@@ -200,45 +190,37 @@ def _empty_gradients(operands: Any, settings: LinearSettings) -> list[Tensor]:
         LinearSettings,
         results=3,
     ),
-    tags=_TAGS,
+    tags=TAGS,
 )
 def linear_backward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
     """Returns dX, dW and dbias."""
     saved, grads, settings = _Saved(*rest[:5]), rest[5:10], LinearSettings(*rest[10:])
-    active, holds_ignored, _ = saved.ledger.tolist()
-    if active == 0:
-        return tuple(grad.zero_() for grad in _empty_gradients((hidden, weight, bias), settings))
+    operands, tokens = Operands(hidden, weight, bias), listed_tokens(saved.listing, len(hidden), saved.ledger)
+    if tokens.active == 0:
+        return tuple(grad.zero_() for grad in operands.empty_gradients(settings.gradients))
 
     with running_on(hidden.device):
-        tokens = Tokens(saved.listing, len(hidden), active, bool(holds_ignored))
         backend = choose_backend(settings.backend, hidden.device)
         # Writes through `.data` leave the version counters alone, so autograd allows a second backward.
-        head = _new_head((hidden, weight, bias), settings, backend, tokens, saved.table, saved.picks, saved.stash.data)
-        grad_weight = weight.new_empty(weight.shape if settings.weight_grad else 0)
-        grad_bias = saved.table.new_zeros(len(weight) if settings.bias_grad else 0)
-        grad_weight[settings.vocab :] = 0
-        out = HeadGradients(
-            grad_weight[: settings.vocab] if settings.weight_grad else None,
-            grad_bias[: settings.vocab] if settings.bias_grad else None,
-        )
+        head = _new_head(operands, settings, backend, tokens, saved.table, saved.picks, saved.stash.data)
+        buffers = GradientBuffers(operands, settings.gradients, settings.vocab)
         if head.plan.strategy is Strategy.CHUNKS:
-            grad_hidden = scale_formed(head, grads[0], out)
+            grad_hidden = scale_formed(head, grads[0], buffers.out)
         else:
             upstream, picked = _upstream(head, settings, token_weights, grads[:4]), None
             if head.picks is not None:
                 finished = Scored(head.table, tokens.targets, head.transform, settings.supported)
                 grad_ids = None if grads[4] is None else tokens.take(grads[4])
                 upstream, picked = split_gradient(backend, finished, head.picks, upstream, grad_ids)
-            grad_hidden = run_backward(head, upstream, picked, out, spent=saved.ledger.data[2])
-        grad_bias = grad_bias.to(bias.dtype if bias is not None and settings.bias_grad else hidden.dtype)
-    return hidden.new_empty(0) if grad_hidden is None else grad_hidden, grad_weight, grad_bias
+            grad_hidden = run_backward(head, upstream, picked, buffers.out, spent=saved.ledger.data[2])
+        return buffers.results(grad_hidden)
 
 
 @torch.library.register_fake(add_op_namespace_prefix("linear_backward"))
 def _linear_backward_fake(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(_empty_gradients((hidden, weight, bias), LinearSettings(*rest[11:])))
+    return Operands(hidden, weight, bias).empty_gradients(LinearSettings(*rest[11:]).gradients)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -255,12 +237,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    for name, needed, prepared in zip(("hidden", "weight", "bias"), ctx.needs_input_grad, ctx.settings.gradients):
-        if needed and not prepared:
-            raise RuntimeError(
-                f"{name} needs a gradient, but did not show requires_grad when loss_head was called, "
-                "as happens under vmap or in a graph exported without it"
-            )
+    require_prepared(ctx)
     results: list[Tensor | None] = [None] * (7 + len(ctx.settings))
     grads = (*grads[:4], grads[7])
     if any(grad is not None for grad in grads):

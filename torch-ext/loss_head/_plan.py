@@ -123,7 +123,7 @@ def _tokens_kept_whole(job: Job) -> int:
     return _entries(job, Strategy.KEEP) // col_pitch(job.vocab)
 
 
-def _even_rows(tokens: int, limit: int) -> int:
+def even_rows(tokens: int, limit: int) -> int:
     """The height of the fewest, most equal spans of at most `limit` tokens."""
     if tokens <= max(limit, TILE_ROWS):
         return tokens
@@ -167,7 +167,7 @@ def choose_plan(job: Job, total: int, scored: int, parallel_tiles: int) -> Plan:
         limit = max(limit, min(2 * math.isqrt(entries), entries // TILE_COLS))
     if strategy in (Strategy.STATISTICS, Strategy.FROZEN):
         limit = min(limit, _MAX_ROWS)
-    rows = _even_rows(max(tokens, 1), limit)
+    rows = even_rows(max(tokens, 1), limit)
     workspace = budget if strategy is Strategy.STATISTICS else budget // 8
     return Plan(strategy, rows, _block_cols(rows, job.vocab, entries, parallel_tiles), workspace)
 

@@ -200,6 +200,17 @@ class Backend(Protocol):
     def put_picks(self, out: Tensor, columns: Tensor, entries: Tensor | None, first: int) -> None:
         """Writes each run's entry, or 0, into `[..., cols]`, whose first column is `first`."""
 
+    def score_divergence(
+        self, student: Block, teacher: Block, beta: float, table: Tensor, gradient: Tensor | None
+    ) -> None:
+        """Projects whole rows of both models to FP32, and writes DIVERGENCE, ENTROPY, and dZ over FORMED_SCALE.
+
+        With p the student's probabilities and q the teacher's, KL(a‖b) is summed as `b - a - a * log(b / a)`: no term
+        is negative, and a series keeps their digits near agreement. dZ is `p - q` for forward KL. Otherwise it is
+        `w - p * Σw`, with `w = p * log(p / q)` for reverse KL and `(1 - beta) * p * log(p / mixture)` between.
+        Ignored rows get zeros.
+        """
+
     def scale_rows(
         self,
         source: Tensor,

@@ -47,3 +47,18 @@ class CrossEntropy:
     entropy: Tensor
     accuracy: Tensor
     num_tokens: Tensor
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Divergence:
+    """A distillation loss, and metrics without gradient.
+
+    Attributes:
+        loss: The divergence, in nats.
+        entropy: The student's entropy: the mean over the scored tokens, or per token under `reduction="none"`.
+        num_tokens: The number of scored tokens: an int64 scalar under every reduction.
+    """
+
+    loss: Tensor
+    entropy: Tensor
+    num_tokens: Tensor

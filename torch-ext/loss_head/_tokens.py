@@ -124,3 +124,11 @@ def select_tokens(
         return scored
 
     return Tokens(listing, total, total, False, device_count=counts[:1], receive_count=receive_count), table
+
+
+def select_masked(mask: Tensor | None, rows: Tensor, skip_ignored: bool, backend: Backend) -> tuple[Tokens, Tensor]:
+    """`select_tokens` without labels. Without a mask there is nothing to wait for."""
+    labels = rows.new_ones(len(rows), dtype=torch.int32) if mask is None else mask.int()
+    tokens, table = select_tokens(labels, TokenIds(), 2, 0, skip_ignored and mask is not None, backend)
+    tokens.holds_ignored &= mask is not None
+    return tokens, table

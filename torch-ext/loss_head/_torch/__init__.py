@@ -1,5 +1,6 @@
 """The primitives in plain torch, for any device. `_primitives.Backend` says what each does."""
 
+from .divergence import score_divergence
 from .gradients import exps_to_gradient, logits_gradient, project_gradient, scale_rows
 from .picks import picks_gradient, put_picks, read_picks, score_picks
 from .scores import finish
@@ -22,6 +23,7 @@ __all__ = [
     "read_picks",
     "scale_rows",
     "score_block",
+    "score_divergence",
     "score_logits",
     "score_picks",
 ]

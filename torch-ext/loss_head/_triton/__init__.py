@@ -1,6 +1,7 @@
 """The primitives in Triton. `_primitives.Backend` says what each does."""
 
 from . import intrinsics
+from .divergence import score_divergence
 from .gradients import exps_to_gradient, project_gradient
 from .logits import logits_gradient, score_logits
 from .picks import picks_gradient, put_picks, read_picks, score_picks
@@ -28,6 +29,7 @@ __all__ = [
     "read_picks",
     "scale_rows",
     "score_block",
+    "score_divergence",
     "score_logits",
     "score_picks",
 ]

@@ -93,7 +93,7 @@ def store_part(out: tl.tensor, values: tl.tensor, place: tl.tuple, offset: tl.te
         tl.store(addresses, narrow(values, out.dtype.element_ty), place.in_block[:, None] & (columns < place.out_pitch))
 
 
-@triton.jit(do_not_specialize=["rows", "cols", "first", "first_row", "start", "stop"])
+@triton.jit(do_not_specialize=["targets", "rows", "cols", "first", "first_row", "start", "stop"])
 def project_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,

@@ -72,7 +72,7 @@ def choose_ref(block: Block, table: Tensor) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["plus_count", "rows"])
+@triton.jit(do_not_specialize=["scale", "gather", "plus_count", "rows"])
 def scale_rows_kernel(
     source: tl.tensor,
     scale: tl.tensor,

@@ -1,8 +1,7 @@
-"""Forward: the epilogue that makes totals and exponentials, the merge of its tiles, and the guard."""
+"""Forward: the epilogue that makes totals and exponentials, and takes the targets and picks out of a tile."""
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,36 +9,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _table
 from .._primitives import Block, Terms
-from .._table import Row, Wanted, token_pitch
+from .._table import Row, Wanted
 from .gradients import gradient_epilogue
-from .intrinsics import INTERPRETED, opaque, store_in_layout
+from .intrinsics import opaque, store_in_layout
 from .layout import EARLIER, REF, TARGET, WANT_TOP1
-from .numerics import LOG2E, LOWEST, NEG_INF, split_columns, times_slope
+from .merge import merge_tiles, new_sinks, store_partials
+from .numerics import LOWEST, NEG_INF, split_columns, times_slope
 from .projection import column_parts, project, store_part
-from .tiles import choose_tile, constant, launch
-from .totals import add, empty, load_totals, merge, store_totals, summarise
-
-_SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
-_LOADS_IN_FLIGHT = 48
+from .tiles import choose_tile
+from .totals import add, empty, summarise
 
 
 class _PicksByTile(NamedTuple):
     columns: Tensor
     levels: Tensor
     edges: Tensor  # [rows, column tiles + 1]: where a row's picks in each tile start, counted through all rows
-
-
-class _Sinks(NamedTuple):
-    table: Tensor
-    table_pitch: int
-    partials: Tensor  # [column tiles, totals, pitch]
-    pitch: int
-    per_column: float  # 1 / V
-    totals: tl.constexpr
-    wanted: tl.constexpr
-    picks: _PicksByTile | None
 
 
 @triton.jit
@@ -124,91 +109,16 @@ def _statistics_epilogue(
                 exps *= tl.exp2((tl.maximum(top, LOWEST) - ref) * gain)[:, None]
                 store_part(exps_out, times_slope(exps, tl.maximum(parts[part], -1.0), squash), place, part * COLS, TILE)
             totals = add(totals, more)
-    partials = sinks.partials + (place.col // TILE.cols).to(tl.int64) * sinks.totals * sinks.pitch + place.rows
-    store_totals(partials, sinks.pitch, place.in_block, totals, sinks.wanted, IN_LAYOUT=True)
+    store_partials(sinks, place, totals, TILE)
 
 
-@triton.jit
-def _guard(
-    sinks: tl.tuple,
-    tripped: tl.tensor,
-    summed: tl.tensor,
-    width: tl.tensor,
-    numbers: tl.tensor,
-    exists: tl.tensor,
-    top: tl.tensor,
-    gain: tl.tensor,
-) -> None:
-    """Raises REF in the rows whose exponentials are unsafe, and flags their row tile to be projected again."""
-    table = sinks.table + numbers
-    ref = tl.load(table + REF * sinks.table_pitch, exists, 0.0)
-    peak = tl.maximum(top, tl.load(table + TARGET * sinks.table_pitch, exists, 0.0))
-    unsafe = exists & ((peak - ref) * gain > _SAFE_BITS)
-    any_unsafe = tl.max(unsafe.to(tl.int32))
-    tl.store(tripped + tl.program_id(0), any_unsafe)
-    if any_unsafe != 0:
-        if summed is not None:
-            decay = tl.exp2((ref - peak) * gain)[:, None]
-            for start in range(0, width, 32):
-                inner = start + tl.arange(0, 32)[None, :]
-                addresses, mask = (
-                    summed + numbers.to(tl.int64)[:, None] * width + inner,
-                    unsafe[:, None] & (inner < width),
-                )
-                tl.store(addresses, tl.load(addresses, mask, 0.0) * decay, mask)
-        tl.debug_barrier()  # Several threads may have read one row's REF.
-        tl.store(table + REF * sinks.table_pitch, peak, unsafe)
-
-
-@triton.jit(do_not_specialize=["rows", "col_tiles", "first", "first_row"])
-def merge_kernel(
-    sinks: tl.tuple,
-    targets: tl.tensor,
-    tripped: tl.tensor,
-    summed: tl.tensor,
-    count: tl.tensor,
-    rows: tl.int32,
-    col_tiles: tl.int32,
-    first: tl.int32,
-    first_row: tl.int32,
-    width: tl.int32,
-    gain: tl.float32,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
-    BATCH: tl.constexpr,
-) -> None:
-    """Merges one tile after another, so the bits are the same wherever the blocks were cut."""
-    numbers = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    rows = tl.minimum(rows, tl.load(count) - first_row)
-    exists = numbers < rows
-    table, partials = sinks.table + numbers, sinks.partials + numbers
-    totals = load_totals(table, sinks.table_pitch, exists, sinks.wanted)
-    targets_here = tl.load(targets + numbers, exists, -1) - first
-    target_tile = tl.where(targets_here < 0, -1, targets_here // TILE_COLS)
-    earlier = tl.load(table + EARLIER * sinks.table_pitch, exists, 0.0)
-    for start in range(0, col_tiles, BATCH):
-        # Loading a batch first pays memory's latency once. Past the end come empty totals, which change no bit.
-        batch = ()
-        for step in tl.static_range(BATCH):
-            present = numbers < tl.where(start + step < col_tiles, rows, 0)
-            batch += (load_totals(partials, sinks.pitch, present, sinks.wanted),)  # type: ignore[assignment]
-            partials += sinks.totals * sinks.pitch
-        for step in tl.static_range(BATCH):
-            if WANT_TOP1 & sinks.wanted:
-                earlier = tl.where(target_tile == start + step, tl.maximum(earlier, totals[0]), earlier)
-            totals = merge(totals, batch[step], gain, sinks.wanted)
-    store_totals(table, sinks.table_pitch, exists, totals, sinks.wanted)
-    tl.store(table + EARLIER * sinks.table_pitch, earlier, exists)
-    if tripped is not None:
-        _guard(sinks, tripped, summed, width, numbers, exists, totals[0], gain)
-
-
-def _picks_by_tile(block: Block, col_tiles: int, tile_cols: int) -> _PicksByTile | None:
+def _picks_by_tile(block: Block, col_tiles: int) -> _PicksByTile | None:
     if block.picks is None:
         return None
     columns, (rows, count) = block.picks.columns, block.picks.columns.shape
     if rows * count >= 2**31:
         raise ValueError(f"ids and support must name under 2**31 columns in a block, got {rows} tokens of {count}")
+    tile_cols = choose_tile(block.weight).cols
     options: Any = {"dtype": torch.int32, "device": columns.device}
     firsts = torch.arange(block.first, block.first + (col_tiles + 1) * tile_cols, tile_cols, **options)
     edges = torch.searchsorted(columns, firsts.repeat(rows, 1), out_int32=True)
@@ -220,25 +130,8 @@ def _picks_by_tile(block: Block, col_tiles: int, tile_cols: int) -> _PicksByTile
 def score_block(
     block: Block, table: Tensor, wanted: Wanted, exps: Tensor | None = None, summed: Tensor | None = None
 ) -> None:
-    tile, (rows, width) = choose_tile(block.weight), block.hidden.shape
-    row_tiles, col_tiles = math.ceil(rows / tile.rows), math.ceil(len(block.weight) / tile.cols)
-    partials = table.new_empty(col_tiles, wanted.totals, token_pitch(rows))
-    picks = _picks_by_tile(block, col_tiles, tile.cols)
-    constants = (constant(wanted.totals), constant(wanted.value))
-    sinks = _Sinks(table, table.stride(0), partials, partials.shape[2], 1 / block.vocab, *constants, picks)
-    project(block, _statistics_epilogue, sinks, exps)
-
-    tripped = None if exps is None else table.new_empty(row_tiles, dtype=torch.int32)
-    gain = block.transform.gain * LOG2E.value
-    launch(
-        merge_kernel,
-        row_tiles,
-        *(sinks._replace(picks=None), block.targets, tripped, summed, block.device_count),
-        *(rows, col_tiles, block.first, block.first_row, width, gain),
-        TILE_ROWS=tile.rows,
-        TILE_COLS=tile.cols,
-        BATCH=2 if INTERPRETED else _LOADS_IN_FLIGHT // wanted.totals,
-        num_warps=tile.rows // 64 if torch.version.hip else tile.rows // 32,
-    )
+    sinks = new_sinks(block, table, wanted)
+    project(block, _statistics_epilogue, sinks._replace(picks=_picks_by_tile(block, len(sinks.partials))), exps)
+    tripped = merge_tiles(block, sinks, exps is not None, summed)
     if exps is not None:
         project(block, gradient_epilogue, Terms(table[Row.REF]), exps, tripped)

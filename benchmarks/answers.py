@@ -1,0 +1,85 @@
+"""A job's dense formula, its FP64 answer, and the distance from that."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jobs import Inputs, Job
+
+
+class Answer(NamedTuple):
+    value: Tensor  # the mean loss, or the logprobs; with ids, theirs
+    gradients: tuple[Tensor, ...]
+
+
+def dense_scores(job: Job, logits: Tensor, labels: Tensor, ids: Tensor | None, support: Tensor | None) -> list[Tensor]:
+    """The logprobs, the entropy, and the logprobs of any ids."""
+    log_p = logits.log_softmax(1)
+    logged = log_p if job.entropy_gradient else log_p.detach()
+    logprobs = log_p.gather(1, labels[:, None])[:, 0]
+    if support is not None:
+        logprobs = logits.gather(1, labels[:, None])[:, 0] - logits.gather(1, support).logsumexp(1)
+    return [logprobs, -(logged.exp() * logged).sum(1), *(() if ids is None else (log_p.gather(1, ids),))]
+
+
+def dense_divergence(logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
+    log_p, log_q = logits.log_softmax(1), teacher_logits.log_softmax(1)
+    if beta in (0, 1):
+        return (log_q.exp() * (log_q - log_p) if beta == 0 else log_p.exp() * (log_p - log_q)).sum(1)
+    log_m = torch.logaddexp(log_p + math.log1p(-beta), log_q + math.log(beta))
+    return (beta * log_q.exp() * (log_q - log_m) + (1 - beta) * log_p.exp() * (log_p - log_m)).sum(1)
+
+
+def _exact_rows(job: Job, inputs: Inputs, rows: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """These rows' values, and their share of the scalar that is differentiated."""
+    labels, scored = inputs.labels[rows], inputs.labels != -100
+    if inputs.teacher is not None:
+        losses = dense_divergence(logits, inputs.teacher[0][rows].double() @ inputs.teacher[1].double().T, job.beta)
+        return losses / len(scored), losses.sum() / len(scored)
+    ids, support = (None if given is None else given[rows] for given in (inputs.ids, inputs.support))
+    logprobs, entropy, *more = dense_scores(job, logits, labels.clamp_min(0), ids, support)
+    if job.task == "cross_entropy":
+        losses = -logprobs * scored[rows] / scored.sum()
+        return losses, losses.sum()
+    total = ((logprobs + entropy if job.entropy_gradient else logprobs) * inputs.upstream[rows]).sum()
+    if inputs.id_upstream is None:
+        return logprobs, total
+    return more[0], total + (more[0] * inputs.id_upstream[rows]).sum()
+
+
+def exact_answer(job: Job, inputs: Inputs) -> Answer:
+    """Dense FP64 on the same bf16 inputs, a few rows at a time."""
+    weight = None if inputs.weight is None else inputs.weight.detach().double().requires_grad_(job.gradients == "all")
+    values, row_gradients = [], []
+    for start in range(0, len(inputs.rows), 1024):
+        rows = slice(start, start + 1024)
+        chunk = inputs.rows[rows].detach().double().requires_grad_(job.gradients != "none")
+        value, total = _exact_rows(job, inputs, rows, chunk if weight is None else chunk @ weight.T)
+        values.append(value.detach())
+        if job.gradients != "none":
+            row_gradients.append(_gradient_of(total, chunk))
+    value = torch.cat(values)
+    gradients = [torch.cat(row_gradients)] if row_gradients else []
+    if weight is not None and weight.grad is not None:
+        gradients.append(weight.grad.float())
+    return Answer(value.sum() if job.is_loss else value, tuple(gradients))
+
+
+def _gradient_of(total: Tensor, chunk: Tensor) -> Tensor:
+    total.backward()
+    assert chunk.grad is not None
+    return chunk.grad.float()
+
+
+def errors(job: Job, answer: Answer, exact: Answer) -> tuple[float, float | None]:
+    """The worst absolute error of a value, and the worst relative error of a gradient.
+
+    That is in norm, and for a divergence the largest error over the largest entry.
+    """
+    order, pairs = math.inf if job.task == "divergence" else 2, zip(answer.gradients, exact.gradients, strict=True)
+    sizes = [[torch.linalg.vector_norm(x, order).item() for x in (best - ours, best)] for ours, best in pairs]
+    return (answer.value.double() - exact.value).abs().max().item(), max((a / b for a, b in sizes), default=None)

@@ -1,0 +1,202 @@
+"""The divergence: two projections that store FP32 levels with their totals, then a kernel that sweeps each row.
+
+Per-token values are columns, `[ROWS, 1]`. Programs past the last token repeat it, and store nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import _terms
+from .._plan import col_pitch
+from .._primitives import Block
+from .._table import Wanted, new_table
+from . import layout as row
+from .divergence_terms import FORWARD_KL, MIXTURE, REVERSE_KL, divergence_terms
+from .intrinsics import INTERPRETED, narrow
+from .layout import IGNORED
+from .merge import merge_tiles, new_sinks, store_partials
+from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, split_columns, times_slope
+from .projection import column_parts, project, store_part
+from .tiles import constant, launch, rows_per_program
+from .totals import add, beside_top, empty, summarise
+
+_COLS, _WARPS, _STAGES = 512 if INTERPRETED else 1024, 8, 1
+_FP16_CEILING = tl.constexpr(_terms.FP16_CEILING)
+
+
+class _Projected(NamedTuple):
+    levels: Tensor  # [rows, pitch]
+    table: Tensor
+    table_pitch: int
+    gain: float
+
+
+class _Softmax(NamedTuple):
+    """A model's rows inside the kernel."""
+
+    levels: tl.tensor  # where each starts
+    top: tl.tensor
+    gain: tl.tensor
+    top_prob: tl.tensor
+    rest: tl.tensor  # the normaliser about `top`, less 1
+
+
+@triton.jit
+def _levels_epilogue(
+    levels: tl.tensor,
+    place: tl.tuple,
+    out: tl.tensor,
+    gain: tl.tensor,
+    squash: tl.tensor,
+    sinks: tl.tuple,
+    TILE: tl.tuple,
+) -> None:
+    if place.width < TILE.cols:
+        coarse, fine = split_columns(TILE.cols)
+        levels = tl.where(coarse < place.width - fine, levels, NEG_INF)
+    top = tl.max(levels, 1)
+    parts, totals = column_parts(levels, TILE.parts), empty(top)
+    for part in tl.static_range(TILE.parts):
+        # The branch keeps the next store behind this part's arithmetic, during which this part drains.
+        if True if part == 0 else place.width > part * parts[0].shape[1]:
+            store_part(out, parts[part], place, part * parts[0].shape[1], TILE)
+            totals = add(totals, summarise(parts[part], top, None, gain, None, sinks.wanted)[0])
+    store_partials(sinks, place, totals, TILE)
+
+
+def _project(block: Block, wanted: Wanted) -> _Projected:
+    table = new_table(len(block.hidden), block.hidden.device)
+    levels, sinks = table.new_empty(len(block.hidden), col_pitch(block.vocab)), new_sinks(block, table, wanted)
+    project(block, _levels_epilogue, sinks, levels)
+    merge_tiles(block, sinks)
+    return _Projected(levels, table, table.stride(0), block.transform.gain)
+
+
+@triton.jit
+def _softmax(model: tl.tuple, numbers: tl.tensor, pitch: tl.tensor) -> tl.tuple:
+    table = model.table + numbers
+    mass, tail = tl.load(table + row.MASS * model.table_pitch), tl.load(table + row.TAIL * model.table_pitch)
+    top = tl.maximum(tl.load(table + row.TOP * model.table_pitch), LOWEST)
+    return _Softmax(model.levels + numbers * pitch, top, model.gain, 1.0 / mass, beside_top(mass, tail))
+
+
+@triton.jit
+def _sweep_step(sweep: tl.tuple, columns: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
+    """These columns' terms of the loss, their w, their p and the student's levels."""
+    student, teacher, shift, shares, scored, pitch = sweep
+    # The projection has written -inf into the padding.
+    inside = scored & (columns < pitch)
+    levels = tl.load(student.levels + columns, inside, NEG_INF)
+    own = (levels - student.top) * student.gain
+    other = (tl.load(teacher.levels + columns, inside, NEG_INF) - teacher.top) * teacher.gain
+    p, q = tl.exp2(own * LOG2E) * student.top_prob, tl.exp2(other * LOG2E) * teacher.top_prob
+    loss, w = divergence_terms(p, q, tl.where(own == other, 0.0, own - other) + shift, shares, KIND)
+    return loss, w, p, levels
+
+
+@triton.jit
+def _gradient(
+    w: tl.tensor, p: tl.tensor, levels: tl.tensor, centre: tl.tuple, squash: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    if KIND != FORWARD_KL:
+        total, trailing, others_prob = centre
+        # For a column with most of the mass, w - p * total would cancel.
+        w = tl.where(p > 0.75, w * others_prob - p * trailing, tl.fma(p, -total, w))
+    return times_slope(w, tl.maximum(levels, -1.0), squash)
+
+
+@triton.jit
+def _store(out: tl.tuple, columns: tl.tensor, values: tl.tensor, sweep: tl.tuple) -> None:
+    gradient, exists = out
+    values = narrow(tl.where(sweep[4], values, 0.0), gradient.dtype.element_ty)
+    tl.store(gradient + columns, values, exists & (columns < sweep[5]))
+
+
+@triton.jit(do_not_specialize=["rows", "first_row", "table", "targets"])
+def divergence_kernel(
+    student_rows: tl.tuple,
+    teacher_rows: tl.tuple,
+    gradient: tl.tensor,
+    pitch: tl.int32,
+    table: tl.tensor,
+    table_pitch: tl.int64,
+    targets: tl.tensor,
+    count: tl.tensor,
+    rows: tl.int32,
+    first_row: tl.int32,
+    shares: tl.tuple,
+    factor: tl.float32,
+    squash: tl.tensor,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    numbers, lanes = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+    active = tl.minimum(rows, tl.load(count) - first_row)
+    exists, steps = numbers < active, tl.where(tl.program_id(0) * ROWS < active, tl.cdiv(pitch, COLS), 0)
+    numbers = tl.minimum(numbers, rows - 1).to(tl.int64)
+    scored = exists & (tl.load(targets + numbers) != IGNORED)
+    student, teacher = _softmax(student_rows, numbers, pitch), _softmax(teacher_rows, numbers, pitch)
+    sweep = (student, teacher, log1p(teacher.rest) - log1p(student.rest), shares, scored, pitch)
+    # Forward KL's gradient needs no sum, so unless fp16 needs a scale it is written in the first sweep.
+    FP16: tl.constexpr = False if gradient is None else gradient.dtype.element_ty == tl.float16
+    AT_ONCE: tl.constexpr = gradient is not None and KIND == FORWARD_KL and not FP16
+    if gradient is not None:
+        out = (gradient + numbers * pitch, exists)
+
+    losses = tl.zeros((ROWS, COLS), tl.float32)
+    leading, trailing = losses, losses
+    for step in tl.range(steps, num_stages=STAGES):
+        loss, w, p, levels = _sweep_step(sweep, step * COLS + lanes, KIND)
+        losses += loss
+        leading += tl.where(p > 0.75, w, 0.0)
+        trailing += tl.where(p > 0.75, 0.0, w)
+        if AT_ONCE:
+            _store(out, step * COLS + lanes, _gradient(w, p, levels, None, squash, KIND), sweep)
+    divergence, behind = row_sums(losses)[:, None], row_sums(trailing)[:, None]
+    centre = (behind + row_sums(leading)[:, None], behind, student.rest * student.top_prob)
+
+    unit = tl.full((ROWS, 1), 1.0, tl.float32)
+    if FP16:
+        sizes = tl.full((ROWS, COLS), 2.0**-110, tl.float32)
+        for step in tl.range(steps, num_stages=STAGES):
+            _loss, w, p, levels = _sweep_step(sweep, step * COLS + lanes, KIND)
+            sizes = tl.maximum(sizes, tl.abs(_gradient(w, p, levels, centre, squash, KIND)))
+        exponents_alone = tl.max(sizes, 1)[:, None].to(tl.int32, bitcast=True) & 0x7F800000
+        unit = exponents_alone.to(tl.float32, bitcast=True) * (1.0 / _FP16_CEILING)
+    if gradient is not None and not AT_ONCE:
+        for step in tl.range(steps, num_stages=STAGES):
+            columns = (steps - 1 - step) * COLS + lanes  # Backwards: the end of the row may still be in L2.
+            _loss, w, p, levels = _sweep_step(sweep, columns, KIND)
+            _store(out, columns, _gradient(w, p, levels, centre, squash, KIND) * (1.0 / unit), sweep)
+
+    moment = tl.load(student_rows.table + numbers + row.MOMENT * student_rows.table_pitch)
+    table += numbers
+    tl.store(table + row.DIVERGENCE * table_pitch, tl.where(divergence < 0, 0.0, divergence), scored)
+    tl.store(table + row.ENTROPY * table_pitch, log1p(student.rest) + moment * student.top_prob, scored)
+    tl.store(table + row.FORMED_SCALE * table_pitch, unit * factor, scored)
+
+
+def score_divergence(student: Block, teacher: Block, beta: float, table: Tensor, gradient: Tensor | None) -> None:
+    kind = FORWARD_KL if beta == 0 else REVERSE_KL if beta == 1 else MIXTURE
+    models = _project(student, Wanted.ENTROPY | Wanted.TAIL), _project(teacher, Wanted.TAIL)
+    rows, height = len(student.hidden), rows_per_program(1)
+    launch(
+        divergence_kernel,
+        math.ceil(rows / height),
+        *(*models, gradient, col_pitch(student.vocab), table, table.stride(0), student.targets),
+        *(student.device_count, rows, student.first_row, (1 - beta, beta)),
+        *(student.transform.chain * (1 - beta or 1), student.transform.squash),
+        KIND=constant(kind.value),
+        ROWS=height,
+        COLS=_COLS,
+        STAGES=_STAGES,
+        num_warps=_WARPS,
+    )
