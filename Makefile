@@ -7,10 +7,13 @@ ARGS ?=
 BIN := $(VENV)/bin
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo test lint bench build
+.PHONY: demo distil test lint bench build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
+
+distil: $(call installed,demo)
+	$(BIN)/python examples/distil.py $(ARGS)
 
 test: $(call installed,test)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)

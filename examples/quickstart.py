@@ -6,15 +6,14 @@ import argparse
 import time
 from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import loss_head
+import setting
 
 
 class Metrics(NamedTuple):
@@ -78,13 +77,6 @@ def report(step: int, hidden: Tensor, head: Head, labels: Tensor) -> None:
         )
 
 
-def has_plain_head(model: Any, ids: Tensor) -> bool:
-    """Some families scale or cap their logits, and would need `logit_scale` or `softcap`."""
-    with torch.no_grad():
-        projected = model.get_output_embeddings()(model.base_model(ids).last_hidden_state)
-        return torch.allclose(projected, model(ids).logits, atol=1e-3)
-
-
 def save_head(path: Path, model: Any, rows: Tensor) -> None:
     with torch.no_grad():
         hidden = model.base_model(rows[:, :-1]).last_hidden_state.flatten(0, 1)
@@ -93,48 +85,21 @@ def save_head(path: Path, model: Any, rows: Tensor) -> None:
     print(f"Saved the head with {len(hidden)} hidden states and labels to {path}")
 
 
-def count(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, got {text}")
-    return int(text)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: the language reference inside Python)")
-    parser.add_argument("--steps", type=count, default=4)
-    parser.add_argument("--batch-size", type=count, default=2)
-    parser.add_argument("--length", type=count, default=128, help="tokens in a sequence")
+    setting.add_training_options(parser, steps=4)
     parser.add_argument("--save-head", type=Path, help="save the head and the hidden states, for benchmarks/race.py")
     arguments = parser.parse_args()
 
-    device = torch.accelerator.current_accelerator(check_available=True)
-    if device is None or device.type not in ("cuda", "xpu"):
-        device = torch.device("cpu")
-    try:
-        text = arguments.text.read_text(encoding="utf-8") if arguments.text else "\n".join(topics.values())
-    except (OSError, UnicodeError) as error:
-        parser.exit(1, f"error: cannot read --text {arguments.text}: {error}\n")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device)
-    except (OSError, ValueError) as error:
-        parser.exit(1, f"error: cannot load --model {arguments.model}: {error}\n")
-
-    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"], device=device)
-    needed = arguments.steps * arguments.batch_size * (arguments.length + 1)
-    if len(ids) < needed:
-        parser.exit(1, f"error: these steps need {needed} tokens, and the text has {len(ids)}\n")
-    if arguments.length > getattr(model.config, "max_position_embeddings", arguments.length):
-        parser.exit(1, f"error: --length is over the model's {model.config.max_position_embeddings} positions\n")
-    batches = ids[:needed].view(arguments.steps, arguments.batch_size, -1)
-    if not has_plain_head(model, batches[0, :1, :8]):
-        parser.exit(1, f"error: {arguments.model} scales or caps its logits; this example takes a plain linear head\n")
+    device, text = setting.choose_device(), setting.read_text(arguments.text)
+    model, tokenizer = setting.load_model("--model", arguments.model, arguments.length, device)
+    shape = arguments.steps, arguments.batch_size, arguments.length + 1
+    batches = setting.make_batches(text, tokenizer, shape, device)
     if arguments.save_head:
         save_head(arguments.save_head, model, batches.flatten(0, 1))
 
-    where = "the CPU (torch backend)" if device.type == "cpu" else torch.get_device_module(device).get_device_name()
+    where = setting.describe(device)
     print(f"{arguments.model} on {where}, {arguments.batch_size * arguments.length} tokens a step.")
     print("Time is the bf16 head's forward and backward. Errors are against FP64 on the same values.\n")
     print(

@@ -61,6 +61,7 @@ def token_logprobs(
         "log_sum_sq_probs": (2 * log_p).logsumexp(-1).detach(),
     }
     scores = {name: torch.where(scored, score, 0) for name, score in scores.items()}
+    scores["id_logprobs"] = None
     ids, support = (None if given is None else torch.where(scored[..., None], given, -1) for given in (ids, support))
     if ids is not None or support is not None:
         scores["logprobs"] = _picked(z, torch.where(scored, targets, -1)[..., None], support)[..., 0]

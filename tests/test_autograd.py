@@ -26,9 +26,11 @@ from harness import (
     gradients,
     head,
     logits,
+    pair,
     randn,
     same_bits,
     tensor,
+    token_ids,
 )
 
 LOGPROBS, CE = "linear_logprobs", "linear_cross_entropy"
@@ -245,14 +247,17 @@ class OpRecorder(TorchDispatchMode):
         (LOGPROBS, ("hidden",), {}),
         (CE, None, {"memory_budget": ONE_CHUNK, "softcap": 20.0}),
         (CE, ("bias",), {"reduction": "none"}),
+        (LOGPROBS, ("hidden",), {"ids": token_ids((150,), 3, 400), "support": token_ids((150,), 5, 400)}),
+        ("linear_jsd", None, {}),
+        ("linear_jsd", ("weight",), {"memory_budget": ONE_TILE, "reduction": "none"}),
     ],
 )
 def test_opcheck_linear(backend, name, train, options):
     torch.use_deterministic_algorithms(True, warn_only=True)  # Fills the unused ends of saved buffers.
-    inputs = head(bias=True, ignored=0.1, train=train)
+    inputs = (pair if name == "linear_jsd" else head)(bias=True, ignored=0.1, train=train)
     with OpRecorder() as recorder:
         result = getattr(loss_head, name)(**inputs, backend=backend, **options)
-        (result.loss if name == CE else result.logprobs).sum().backward()
+        (result.logprobs if name == LOGPROBS else result.loss).sum().backward()
     (forward, forward_args), (backward, backward_args) = recorder.calls
     for arg, key in zip(forward_args, INPUTS):
         arg.requires_grad_(inputs[key].requires_grad)
@@ -265,7 +270,8 @@ def test_opcheck_linear(backend, name, train, options):
 @pytest.mark.parametrize("inplace", [False, True])
 def test_opcheck_logits(backend, inplace):
     with OpRecorder() as recorder:
-        scores = loss_head.token_logprobs(**logits((2, 2)), backend=backend, inplace_backward=inplace)
+        ids = token_ids((2, 2), 3, 300) if inplace else None
+        scores = loss_head.token_logprobs(**logits((2, 2)), ids=ids, backend=backend, inplace_backward=inplace)
         scores.logprobs.sum().backward()
     (forward, forward_args), (backward, backward_args) = recorder.calls
     forward_args[0].requires_grad_(not inplace)

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import loss_head
-from harness import ALL_OUTPUTS, DEVICE, gradients, head, logits, randn, tensor
+from harness import ALL_OUTPUTS, DEVICE, gradients, head, logits, pair, randn, tensor
 from loss_head import _logits_op, _tokens
 
-LOGITS, LOGPROBS, CE = FUNCTIONS = ("token_logprobs", "linear_logprobs", "linear_cross_entropy")
-LINEAR = (LOGPROBS, CE)
+LOGITS, LOGPROBS, CE = LABELLED = ("token_logprobs", "linear_logprobs", "linear_cross_entropy")
+JSD = "linear_jsd"
+LINEAR, SCORES, LOSSES = (LOGPROBS, CE, JSD), (LOGITS, LOGPROBS), (CE, JSD)
+EVERY = (*LABELLED, JSD)
 
 MISTAKES = [
     ((LOGITS,), "logits", [[0.0]], TypeError, "must be a tensor, got list"),
@@ -30,36 +32,51 @@ MISTAKES = [
     (LINEAR, "memory_budget", math.nan, ValueError, "got nan"),
     (LINEAR, "memory_budget", "1GB", TypeError, "str"),
     (LINEAR, "skip_ignored", "no", TypeError, "'no'"),
-    (FUNCTIONS, "labels", randn(4), TypeError, "int64.*float32"),
-    (FUNCTIONS, "labels", tensor([0, 1, 2]), ValueError, r"\[4\].*got \[3\]"),
-    (FUNCTIONS, "labels", tensor([[0, 1], [2, 3]]), ValueError, r"got \[2, 2\]"),
-    (FUNCTIONS, "labels", tensor([0] * 4).to("meta"), ValueError, "got meta"),
-    (FUNCTIONS, "labels", None, TypeError, "NoneType"),
-    (FUNCTIONS, "temperature", 0, ValueError, "positive"),
-    (FUNCTIONS, "temperature", tensor(1.0), TypeError, "Tensor"),
-    (FUNCTIONS, "logit_scale", math.nan, ValueError, "got nan"),
-    (FUNCTIONS, "softcap", -30.0, ValueError, "got -30"),
-    (FUNCTIONS, "softcap", math.inf, ValueError, "finite"),
-    (FUNCTIONS, "ignore_index", None, TypeError, "integer"),
-    (FUNCTIONS, "vocab_size", 9, ValueError, "8 columns, got 9"),
-    (FUNCTIONS, "vocab_size", 0, ValueError, "got 0"),
-    (FUNCTIONS, "vocab_size", 4.0, TypeError, "float"),
-    (FUNCTIONS, "backend", "cuda", ValueError, "'triton'.*got 'cuda'"),
-    ((LOGITS, LOGPROBS), "outputs", "entropy", TypeError, "collection"),
-    ((LOGITS, LOGPROBS), "outputs", ["entropies"], ValueError, "'entropy'.*got 'entropies'"),
-    ((CE,), "reduction", "avg", ValueError, "got 'avg'"),
+    (LABELLED, "labels", randn(4), TypeError, "int64.*float32"),
+    (LABELLED, "labels", tensor([0, 1, 2]), ValueError, r"\[4\].*got \[3\]"),
+    (LABELLED, "labels", tensor([[0, 1], [2, 3]]), ValueError, r"got \[2, 2\]"),
+    (LABELLED, "labels", tensor([0] * 4).to("meta"), ValueError, "got meta"),
+    (LABELLED, "labels", None, TypeError, "NoneType"),
+    (EVERY, "temperature", 0, ValueError, "positive"),
+    (EVERY, "temperature", tensor(1.0), TypeError, "Tensor"),
+    (EVERY, "logit_scale", math.nan, ValueError, "got nan"),
+    (EVERY, "softcap", -30.0, ValueError, "got -30"),
+    (EVERY, "softcap", math.inf, ValueError, "finite"),
+    (LABELLED, "ignore_index", None, TypeError, "integer"),
+    (EVERY, "vocab_size", 9, ValueError, "8 columns, got 9"),
+    (EVERY, "vocab_size", 0, ValueError, "got 0"),
+    (EVERY, "vocab_size", 4.0, TypeError, "float"),
+    (EVERY, "backend", "cuda", ValueError, "'triton'.*got 'cuda'"),
+    (SCORES, "outputs", "entropy", TypeError, "collection"),
+    (SCORES, "outputs", ["entropies"], ValueError, "'entropy'.*got 'entropies'"),
+    (LOSSES, "reduction", "avg", ValueError, "got 'avg'"),
     ((CE,), "label_smoothing", 1.5, ValueError, "between 0 and 1"),
     ((CE,), "z_loss", -1e-4, ValueError, "not negative"),
     ((CE,), "token_weights", randn(3), ValueError, r"got \[3\]"),
-    ((CE,), "num_items_in_batch", torch.tensor(-2), ValueError, "got -2"),
-    (FUNCTIONS, "temperature", 1e-40, ValueError, "got 1e-40"),
-    ((CE,), "num_items_in_batch", -2, ValueError, "got -2"),
-    ((CE,), "num_items_in_batch", tensor([1, 2]), ValueError, "one number"),
+    (LOSSES, "num_items_in_batch", torch.tensor(-2), ValueError, "got -2"),
+    (EVERY, "temperature", 1e-40, ValueError, "got 1e-40"),
+    (LOSSES, "num_items_in_batch", -2, ValueError, "got -2"),
+    (LOSSES, "num_items_in_batch", tensor([1, 2]), ValueError, "one number"),
+    (SCORES, "ids", [[1]] * 4, TypeError, "got list"),
+    (SCORES, "ids", randn(4, 2), TypeError, "int64.*float32"),
+    (SCORES, "ids", tensor([0, 1, 2, 3]), ValueError, r"\[4, K\].*got \[4\]"),
+    (SCORES, "support", tensor([[0]] * 3), ValueError, r"\[4, K\].*got \[3, 1\]"),
+    (SCORES, "support", tensor([[0]] * 4).to("meta"), ValueError, "got meta"),
+    ((JSD,), "teacher_hidden", randn(3, 32), ValueError, r"\[4, 32\].*got \[3, 32\]"),
+    ((JSD,), "teacher_hidden", randn(4, 32).to("meta"), ValueError, "got meta"),
+    ((JSD,), "teacher_weight", randn(8, 16), ValueError, r"\[V, 32\].*got \[8, 16\]"),
+    ((JSD,), "teacher_bias", randn(9), ValueError, r"\[8\].*got \[9\]"),
+    ((JSD,), "teacher_softcap", 0.0, ValueError, "positive"),
+    ((JSD,), "teacher_logit_scale", None, TypeError, "NoneType"),
+    ((JSD,), "mask", tensor([1, 1, 0, -100]), TypeError, "bool.*int64"),
+    ((JSD,), "mask", tensor([True] * 3), ValueError, r"\[4\].*got \[3\]"),
+    ((JSD,), "beta", 1.5, ValueError, "between 0 and 1"),
+    ((JSD,), "beta", math.nan, ValueError, "got nan"),
 ]
 
 
 def inputs_for(name):
-    return logits(4, 8) if name == LOGITS else head(tokens=4, vocab=8)
+    return {LOGITS: logits, JSD: pair}.get(name, head)(tokens=4, vocab=8)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +94,7 @@ def test_a_divisor_needs_a_mean(reduction):
         loss_head.linear_cross_entropy(**head(), reduction=reduction, num_items_in_batch=3)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS if DEVICE.type == "cpu" else LINEAR)
+@pytest.mark.parametrize("name", LABELLED if DEVICE.type == "cpu" else (LOGPROBS, CE))
 @pytest.mark.parametrize("label", [6, 8, -5, 2**32 + 1])
 def test_a_label_outside_the_vocabulary_raises(backend, name, label):
     inputs = inputs_for(name) | {"labels": tensor([-100, 3, label, 0])}
@@ -96,5 +113,13 @@ def test_without_a_sync_it_gives_nan(backend, monkeypatch, name, train):
     scores = getattr(loss_head, name)(**inputs, backend=backend, outputs=ALL_OUTPUTS, **options)
     rows = gradients(scores, {"logprobs": randn(5)}, inputs)["logits" if name == LOGITS else "hidden"]
     assert not scores.is_top1[2:].any()
-    for values in (rows.sum(1), *(value for key, value in vars(scores).items() if key != "is_top1")):
+    for values in (
+        rows.sum(1),
+        *(value for key, value in vars(scores).items() if key not in ("is_top1", "id_logprobs")),
+    ):
         assert values.isnan().tolist() == [False, False, True, True, True]
+
+
+def test_is_top1_needs_labels():
+    with pytest.raises(ValueError, match=r"outputs may name 'is_top1' only where there are labels"):
+        loss_head.token_logprobs(randn(1, 8), None, ids=tensor([[1]]), outputs=["is_top1"])

@@ -5,7 +5,20 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import loss_head
-from harness import DEVICE, ONE_CHUNK, ONE_TILE, assert_fields, assert_gradients, expect, gradients, head, logits, randn
+from harness import (
+    DEVICE,
+    ONE_CHUNK,
+    ONE_TILE,
+    assert_fields,
+    assert_gradients,
+    expect,
+    gradients,
+    head,
+    logits,
+    pair,
+    randn,
+    token_ids,
+)
 
 OPTIONS = {"softcap": 30.0, "temperature": 0.7}
 
@@ -44,6 +57,30 @@ def test_one_graph_serves_every_token_count(backend, name, train, size, outputs)
     for inputs in calls[1:]:
         check(compiled, name, inputs, outputs, backend=backend, **OPTIONS)
     assert counter.frame_count == graphs
+
+
+@pytest.mark.parametrize(("train", "reduction"), [(None, "mean"), (None, "none"), (("hidden",), "sum")])
+def test_one_graph_distils_every_token_count(backend, train, reduction):
+    counter = CompileCounterWithBackend("inductor" if reduction == "mean" else "aot_eager")
+    compiled = torch.compile(loss_head.linear_jsd, fullgraph=True, dynamic=True, backend=counter)
+    options, graphs = {"backend": backend, "reduction": reduction, "memory_budget": 100_000, "beta": 0.3, **OPTIONS}, []
+    for tokens in (10, 8, 50):
+        check(compiled, "linear_jsd", pair((2, tokens), ignored=0.2, train=train), ["loss"], **options)
+        graphs.append(counter.frame_count)
+    assert len(set(graphs)) == 1
+
+
+@pytest.mark.parametrize(("name", "labelled"), [("token_logprobs", True), ("linear_logprobs", False)])
+def test_one_graph_serves_every_count_of_ids(backend, name, labelled):
+    counter = CompileCounterWithBackend("aot_eager" if labelled else "inductor")
+    compiled, graphs = torch.compile(getattr(loss_head, name), fullgraph=True, dynamic=True, backend=counter), []
+    for tokens, count in ((9, 5), (11, 4), (12, 7)):
+        inputs = (logits if name == "token_logprobs" else head)((2, tokens))
+        inputs["ids"] = token_ids((2, tokens), count, 300)
+        inputs |= {"support": inputs["ids"][..., 1:].clone()} if labelled else {"labels": None}
+        check(compiled, name, inputs, ["id_logprobs"], backend=backend)
+        graphs.append(counter.frame_count)
+    assert len(set(graphs)) == 1
 
 
 def test_a_graph_from_the_cache_serves_every_token_count_too():

@@ -18,14 +18,16 @@ from harness import (
     gradients,
     head,
     logits,
+    pair,
     randn,
     relative_error,
     same_bits,
     tensor,
+    token_ids,
 )
 
 pytestmark = pytest.mark.gpu
-LOGPROBS, CE = "linear_logprobs", "linear_cross_entropy"
+LOGPROBS, CE, JSD = "linear_logprobs", "linear_cross_entropy", "linear_jsd"
 
 
 @pytest.fixture
@@ -53,6 +55,25 @@ def test_many_tiles_for_each_program(dtype, name, train, size):
     upstream = {"loss": tensor(1024.0)} if name == CE else {"logprobs": randn(1301)}
     compare(name, inputs, upstream, memory_budget=size, atol=2e-4, error=4e-3)
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(("train", "size"), [(None, None), (None, 2**27), (("hidden",), 2**25)])
+def test_many_tiles_of_a_divergence_and_of_ids(train, size):
+    inputs = pair(1301, 768, 50257, ignored=0.1, train=train, teacher_width=1024)
+    compare(JSD, inputs, memory_budget=size, reduction="none", atol=2e-4, error=4e-3)
+    inputs = head(1301, 768, 50257, ignored=0.1, train=train) | {"ids": token_ids((1301,), 100, 50257)}
+    compare(LOGPROBS, inputs, ["logprobs", "id_logprobs"], memory_budget=size, atol=2e-4, error=4e-3)
+    torch.cuda.empty_cache()
+
+
+def test_a_divergence_past_two_to_the_31(large):
+    inputs = pair(14200, 64, 151936)
+    result = loss_head.linear_jsd(**inputs, memory_budget=math.inf, reduction="none")
+    upstream = {"loss": torch.cat((torch.zeros(14190, device=DEVICE), randn(10)))}
+    actual = gradients(result, upstream, inputs)
+    tail = inputs | {name: inputs[name][-10:] for name in ("hidden", "teacher_hidden")}
+    exact = expect(JSD, tail, {"loss": upstream["loss"][-10:]}, reduction="none")[1]
+    assert_gradients(actual | {"hidden": actual["hidden"][-10:]}, exact, tail)
 
 
 def test_logits_past_two_to_the_31(backend, large):
@@ -100,14 +121,20 @@ def test_scratch_past_two_to_the_31(large, width, outputs):
         (LOGPROBS, None, 0),
         (LOGPROBS, ("hidden",), 0),
         ("token_logprobs", None, None),
+        (JSD, None, 0),
+        ("ids", None, None),
     ],
 )
 def test_cuda_graph(backend, name, train, size):
+    name, has_ids = (LOGPROBS, True) if name == "ids" else (name, False)
+
     def fresh(spread):
-        ordinary = head(300, ignored=0.3, train=train, spread=spread)
+        ordinary = (pair if name == JSD else head)(300, ignored=0.3, train=train, spread=spread)
+        ordinary |= {"ids": token_ids((300,), 5, 400)} if has_ids else {}
         return logits(300, 400) | {"labels": ordinary["labels"]} if name == "token_logprobs" else ordinary
 
-    inputs, upstream = fresh(3.0), {"loss": randn()} if name == CE else {"logprobs": randn(300)}
+    inputs, upstream = fresh(3.0), {"loss": randn()} if name in (CE, JSD) else {"logprobs": randn(300)}
+    upstream |= {"id_logprobs": randn(300, 5)} if has_ids else {}
     options = {"backend": backend} | ({} if name == "token_logprobs" else {"memory_budget": size})
 
     def step():
@@ -144,24 +171,49 @@ def test_compiled_with_cuda_graphs():
         torch.testing.assert_close(*results)
 
 
+@pytest.fixture
+def count_syncs(recwarn, monkeypatch):
+    """In a forward and its backward. Torch's debug mode reports every wait but those for an event."""
+    waits, wait = [], torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))
+
+    def count(forward):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            waits.clear()
+            recwarn.clear()
+            with torch.autograd.set_multithreading_enabled(False):
+                forward().sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return len(waits) + sum("synchronizing" in str(warning.message) for warning in recwarn)
+
+    return count
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize(("train", "size"), [(None, None), (None, 0), (None, 132_000), (("hidden",), 0)])
 @pytest.mark.parametrize("skip_ignored", [True, False])
-def test_host_syncs(backend, recwarn, monkeypatch, dtype, train, size, skip_ignored):
-    """Torch's debug mode reports every wait but those for an event, which are counted here."""
-    waits, wait = [], torch.cuda.Event.synchronize
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))
+def test_host_syncs(backend, count_syncs, dtype, train, size, skip_ignored):
     inputs, rows = head(300, dtype=dtype, bias=True, ignored=0.3, train=train), logits()
     options = {"backend": backend, "memory_budget": size, "skip_ignored": skip_ignored}
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        recwarn.clear()
-        with torch.autograd.set_multithreading_enabled(False):
-            loss_head.linear_cross_entropy(**inputs, **options).loss.backward()
-            loss_head.token_logprobs(**rows, backend=backend).entropy.sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) + sum("synchronizing" in str(warning.message) for warning in recwarn) == skip_ignored
+    assert count_syncs(lambda: loss_head.linear_cross_entropy(**inputs, **options).loss) == skip_ignored
+    assert count_syncs(lambda: loss_head.token_logprobs(**rows, backend=backend).entropy) == 0
+
+
+@pytest.mark.parametrize("train", [None, ("hidden",)])
+@pytest.mark.parametrize("skip_ignored", [True, False])
+def test_host_syncs_of_divergences_and_ids(backend, count_syncs, train, skip_ignored):
+    options = {"backend": backend, "memory_budget": 0, "skip_ignored": skip_ignored}
+    models, inputs, rows = pair(300, ignored=0.3, train=train), head(6, ignored=0.3, train=train), logits(6, 400)
+    assert count_syncs(lambda: loss_head.linear_jsd(**models, **options, reduction="none").loss) == skip_ignored
+    assert count_syncs(lambda: loss_head.linear_jsd(**models | {"mask": None}, **options).loss) == 0
+    ids = token_ids((6,), 5, 400)
+    for picks in ({"ids": ids}, {"ids": ids, "support": ids}):
+        assert (
+            count_syncs(lambda p=picks: loss_head.linear_logprobs(**inputs, **p, **options).id_logprobs) == skip_ignored
+        )
+        assert count_syncs(lambda p=picks: loss_head.token_logprobs(**rows, **p, backend=backend).id_logprobs) == 0
 
 
 def test_tf32_only_where_torch_allows_it(backend):

@@ -17,8 +17,10 @@ from harness import (
     gradients,
     head,
     logits,
+    pair,
     randn,
     same_bits,
+    token_ids,
 )
 
 pytest.importorskip("triton")
@@ -77,5 +79,49 @@ def test_two_runs_give_the_same_gradients(backend, size):
     first, second = (
         gradients(loss_head.linear_cross_entropy(**inputs, backend=backend, memory_budget=size), upstream, inputs)
         for _ in range(2)
+    )
+    assert all(same_bits(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("name", ["token_logprobs", "linear_logprobs"])
+@pytest.mark.parametrize("supported", [False, True])
+def test_ids_and_support(name, supported):
+    tokens, vocab = (700, 20001) if ON_GPU else (5 if name == "token_logprobs" else 130, 600)
+    inputs = logits(tokens, vocab) if name == "token_logprobs" else head(tokens, vocab=vocab)
+    ids = token_ids((tokens,), 150, vocab, including=inputs["labels"])
+
+    def scores(rows=slice(None), ids=ids, **options):
+        chosen = {key: value if key == "weight" else value[rows] for key, value in inputs.items()}
+        options |= {"ids": ids[rows], "support": ids[rows] if supported else None, "backend": "triton"}
+        result = getattr(loss_head, name)(**chosen, **options)
+        return torch.cat((result.logprobs[:, None], result.id_logprobs[:, :150]), 1)
+
+    whole = scores()
+    assert same_bits(whole[:, 0], whole[:, 1 + 75])
+    assert supported or same_bits(whole[:, 0], getattr(loss_head, name)(**inputs, backend="triton").logprobs)
+    assert same_bits(scores(slice(3, 4), torch.nn.functional.pad(ids, (0, 200), value=-1)), whole[3:4])
+    with torch.no_grad():
+        assert same_bits(scores(**({} if name == "token_logprobs" else {"memory_budget": 2**16 * ON_GPU})), whole)
+
+
+def test_divergences():
+    inputs = pair(700, 128, 20001) if ON_GPU else pair(140)
+
+    def scores(rows=slice(None), **options):
+        chosen = {key: value[rows] if key.endswith("hidden") else value for key, value in inputs.items()}
+        result = loss_head.linear_jsd(**chosen, reduction="none", backend="triton", **options)
+        return torch.stack((result.loss, result.entropy))
+
+    whole = scores()
+    assert same_bits(scores(memory_budget=2**24 * ON_GPU), whole)
+    assert same_bits(scores(slice(131, 132)), whole[:, 131:132])
+    with torch.no_grad():
+        assert same_bits(scores(), whole)
+
+
+def test_two_runs_sum_repeated_ids_alike():
+    inputs, upstream = head(20) | {"ids": token_ids((20,), 300, 4)}, {"id_logprobs": randn(20, 300)}
+    first, second = (
+        gradients(loss_head.linear_logprobs(**inputs, backend="triton"), upstream, inputs) for _ in range(2)
     )
     assert all(same_bits(first[name], second[name]) for name in first)

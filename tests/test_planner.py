@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from loss_head import _divergence_plan
 from loss_head._plan import Job, Strategy, budget_for, choose_plan, col_pitch, formed_sizes, stash_bytes
 
 MIB, GIB = 2**20, 2**30
@@ -52,7 +53,7 @@ JOBS = st.builds(
     st.integers(1, 16384),
     st.integers(1, 300_000),
     st.sampled_from([2, 4]),
-    st.integers(2, 6),
+    st.integers(2, 9),
     *[st.booleans()] * 7,
     st.none() | st.integers(0, 2**22) | st.integers(0, 2**34),
 )
@@ -81,3 +82,41 @@ def test_blocks_tile_the_head_within_the_budget_and_the_stash(job, tokens, spare
     assert needed.get(chosen.strategy, 0) <= stash_bytes(job, capacity)
     if chosen.strategy is Strategy.KEEP:
         assert stash_bytes(job, capacity) <= max(budget_for(job, Strategy.KEEP), 128 * 256 * job.itemsize)
+
+
+LLAMA = QWEN._replace(vocab=128256, summed=True)
+
+
+@pytest.mark.parametrize(
+    ("job", "tokens", "strategy", "rows", "level_rows"),
+    [
+        (LLAMA, 4096, Strategy.KEEP, 4096, 1024),
+        (LLAMA, 65536, Strategy.CHUNKS, 4480, 896),
+        (LLAMA._replace(summed=False), 65536, Strategy.RECOMPUTE, 4480, 896),
+        (LLAMA._replace(fp32_head=True), 4096, Strategy.CHUNKS, 2048, 1024),
+        (LLAMA._replace(weight_grad=False), 4096, Strategy.FROZEN, 2048, 768),
+        (LLAMA._replace(weight_grad=False, hidden_grad=False), 4096, Strategy.STATISTICS, 4096, 1024),
+        (LLAMA._replace(budget=0), 4096, Strategy.CHUNKS, 1, 1),
+    ],
+)
+def test_choice_for_a_divergence(job, tokens, strategy, rows, level_rows):
+    chosen = _divergence_plan.choose_plan(job, tokens)
+    assert (chosen.gradient.strategy, chosen.gradient.rows, chosen.level_rows) == (strategy, rows, level_rows)
+
+
+@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
+@given(JOBS, st.integers(1, 300) | st.integers(1, 500_000))
+def test_a_divergence_stays_within_the_budget_and_the_stash(job, tokens):
+    (strategy, rows, _, workspace), level_rows = _divergence_plan.choose_plan(job, tokens)
+    pitch = col_pitch(job.vocab)
+    gradient = 0 if strategy is Strategy.STATISTICS else rows * pitch * job.itemsize
+    budget = 4 * job.vocab * job.width + 3 * GIB // 2 if job.budget is None else job.budget
+    least = max(128 * 256, pitch) * (8 + job.itemsize)
+    assert 1 <= level_rows <= rows <= tokens
+    assert gradient + level_rows * pitch * 8 + workspace <= budget + least
+    needed = {
+        Strategy.KEEP: tokens * pitch * job.itemsize,
+        Strategy.FROZEN: 4 * tokens * job.width,
+        Strategy.CHUNKS: 4 * sum(formed_sizes(job, tokens)),
+    }
+    assert _divergence_plan.stash_bytes(job, tokens) == needed.get(strategy, 0)

@@ -5,7 +5,21 @@ import random
 import pytest
 import torch
 
-from harness import ALL_OUTPUTS, BF16, DEVICE, FP16, FP32, ONE_CHUNK, ONE_TILE, TWO_BLOCKS, compare, head, logits
+from harness import (
+    ALL_OUTPUTS,
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    ONE_CHUNK,
+    ONE_TILE,
+    TWO_BLOCKS,
+    compare,
+    head,
+    logits,
+    pair,
+    token_ids,
+)
 
 # A few small rows do not average their roundings, and a gradient can be a difference of larger terms.
 ERROR = {BF16: 2e-2, FP16: 2e-2, FP32: 2e-4}
@@ -86,6 +100,51 @@ def test_from_logits(backend, seed):
     options = draw_options(draw, inputs, vocab)
     outputs, differentiate = draw_outputs(draw)
     compare("token_logprobs", inputs, differentiate, backend=backend, outputs=outputs, error=ERROR[dtype], **options)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ids_and_support(backend, seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    tokens, vocab, dtype = draw.choice([(), 5, (2, 3)]), draw.choice([31, 257, 600]), draw.choice([BF16, FP16, FP32])
+    if draw.random() < 0.4:
+        name, inputs, more = "token_logprobs", logits(tokens, vocab, dtype), {}
+    else:
+        train = draw.choice([None, ("hidden",), ("weight",)])
+        name, inputs = "linear_logprobs", head(tokens, draw.choice([8, 33]), vocab, dtype, bias=True, train=train)
+        more = {"memory_budget": draw.choice([None, ONE_TILE]), "skip_ignored": draw.random() < 0.7}
+    options, (outputs, differentiate) = draw_options(draw, inputs, vocab) | more, draw_outputs(draw)
+    labels = inputs["labels"]
+    inputs["ids"] = restride(token_ids(labels.shape, draw.choice([1, 6, 140]), options["vocab_size"]), draw)
+    if draw.random() < 0.5:
+        inputs["support"] = restride(token_ids(labels.shape, 30, options["vocab_size"], including=labels).int(), draw)
+    compare(
+        name, inputs, [*differentiate, "id_logprobs"], backend=backend, outputs=outputs, error=ERROR[dtype], **options
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_divergence(backend, seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    tokens, vocab = draw.choice([(), 1, 7, (2, 9), 129]), draw.choice([2, 31, 256, 257, 1100])
+    dtype, train = draw.choice([BF16, BF16, FP16, FP32]), draw.choice([None, None, ("hidden",), ("weight",), ()])
+    teacher = {"teacher_width": draw.choice([3, 40]), "teacher_dtype": draw.choice([BF16, FP16, FP32])}
+    teacher |= {"teacher_vocab": vocab + draw.choice([0, 5]), "teacher_bias": draw.random() < 0.5}
+    bias, ignored = draw.random() < 0.5, draw.choice([0, 0.3])
+    inputs = pair(tokens, draw.choice([8, 33, 64]), vocab, dtype, 2.0, bias, ignored, train, **teacher)
+    inputs = {name: value if value is None else restride(value, draw) for name, value in inputs.items()}
+    options = {
+        "beta": draw.choice([0, 0.1, 0.5, 0.9, 1]),
+        "reduction": draw.choice(["mean", "sum", "none"]),
+        "vocab_size": vocab,
+        "logit_scale": draw.choice([1.0, 2]),
+        "softcap": draw.choice([None, 10.0]),
+        "teacher_logit_scale": draw.choice([1.0, 0.25]),
+        "teacher_softcap": draw.choice([None, 5.0]),
+        "temperature": draw.choice([1.0, 0.6, 2.0]),
+        "memory_budget": draw.choice([None, ONE_TILE, ONE_CHUNK]),
+        "skip_ignored": draw.random() < 0.7,
+    }
+    compare("linear_jsd", inputs, backend=backend, error=ERROR[dtype], **options)
 
 
 def test_shifted_views(backend):

@@ -18,7 +18,7 @@ from .._primitives import Block
 from .._table import Wanted, new_table
 from . import layout as row
 from .divergence_terms import FORWARD_KL, MIXTURE, REVERSE_KL, divergence_terms
-from .intrinsics import INTERPRETED, narrow
+from .intrinsics import narrow
 from .layout import IGNORED
 from .merge import merge_tiles, new_sinks, store_partials
 from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, split_columns, times_slope
@@ -26,7 +26,7 @@ from .projection import column_parts, project, store_part
 from .tiles import constant, launch, rows_per_program
 from .totals import add, beside_top, empty, summarise
 
-_COLS, _WARPS, _STAGES = 512 if INTERPRETED else 1024, 8, 1
+_COLS, _WARPS = 1024, 8
 _FP16_CEILING = tl.constexpr(_terms.FP16_CEILING)
 
 
@@ -136,7 +136,6 @@ def divergence_kernel(
     KIND: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     numbers, lanes = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
     active = tl.minimum(rows, tl.load(count) - first_row)
@@ -153,7 +152,7 @@ def divergence_kernel(
 
     losses = tl.zeros((ROWS, COLS), tl.float32)
     leading, trailing = losses, losses
-    for step in tl.range(steps, num_stages=STAGES):
+    for step in range(steps):
         loss, w, p, levels = _sweep_step(sweep, step * COLS + lanes, KIND)
         losses += loss
         leading += tl.where(p > 0.75, w, 0.0)
@@ -166,13 +165,13 @@ def divergence_kernel(
     unit = tl.full((ROWS, 1), 1.0, tl.float32)
     if FP16:
         sizes = tl.full((ROWS, COLS), 2.0**-110, tl.float32)
-        for step in tl.range(steps, num_stages=STAGES):
+        for step in range(steps):
             _loss, w, p, levels = _sweep_step(sweep, step * COLS + lanes, KIND)
             sizes = tl.maximum(sizes, tl.abs(_gradient(w, p, levels, centre, squash, KIND)))
         exponents_alone = tl.max(sizes, 1)[:, None].to(tl.int32, bitcast=True) & 0x7F800000
         unit = exponents_alone.to(tl.float32, bitcast=True) * (1.0 / _FP16_CEILING)
     if gradient is not None and not AT_ONCE:
-        for step in tl.range(steps, num_stages=STAGES):
+        for step in range(steps):
             columns = (steps - 1 - step) * COLS + lanes  # Backwards: the end of the row may still be in L2.
             _loss, w, p, levels = _sweep_step(sweep, columns, KIND)
             _store(out, columns, _gradient(w, p, levels, centre, squash, KIND) * (1.0 / unit), sweep)
@@ -197,6 +196,5 @@ def score_divergence(student: Block, teacher: Block, beta: float, table: Tensor,
         KIND=constant(kind.value),
         ROWS=height,
         COLS=_COLS,
-        STAGES=_STAGES,
         num_warps=_WARPS,
     )

@@ -52,7 +52,7 @@ def divergence_terms(p: tl.tensor, q: tl.tensor, d: tl.tensor, shares: tl.tuple,
         w *= -1.0
     else:
         # Past this the smaller probability is lost in the larger one's rounding.
-        d = tl.minimum(tl.maximum(d, -60.0), 60.0)
+        d = tl.minimum(tl.maximum(d, -60.0, tl.PropagateNan.ALL), 60.0, tl.PropagateNan.ALL)
         up, down = _exp_excess(d)
         student, w = _mixture_terms(p, q, d * -1.0, down, shares[0], shares[1])
         teacher, _ = _mixture_terms(q, p, d, up, shares[1], shares[0])

@@ -37,10 +37,20 @@ class Place(NamedTuple):
 
 @triton.jit
 def _locate(tile: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
-    first = tile // (col_tiles * GROUP) * GROUP
-    height = tl.minimum(row_tiles - first, GROUP)
-    within = tile % (col_tiles * GROUP)
-    return first + within % height, within // height
+    # The tensor cores wait for these divisions, and unsigned ones are shorter.
+    tile, per_group = tl.cast(tile, tl.uint32), (col_tiles * GROUP).to(tl.uint32)
+    first, within = tile // per_group * GROUP, tile % per_group
+    height = tl.minimum(row_tiles.to(tl.uint32) - first, GROUP)
+    return (first + within % height).to(tl.int32), (within // height).to(tl.int32)
+
+
+@triton.jit
+def _any_flag(flags: tl.tensor, count: tl.tensor) -> tl.tensor:
+    found = tl.zeros((256,), tl.int32)
+    for start in range(0, count, 256):
+        numbers = start + tl.arange(0, 256)
+        found |= tl.load(flags + numbers, numbers < count, 0)
+    return tl.max(found) != 0
 
 
 @triton.jit
@@ -120,10 +130,13 @@ def project_kernel(
     if count is not None:
         rows = tl.minimum(rows, tl.load(count) - first_row)
     row_tiles, col_tiles = tl.cdiv(rows, TILE.rows), tl.cdiv(cols, TILE.cols)
-    start, step = start + tl.program_id(0), tl.num_programs(0)
+    start, step, stop = start + tl.program_id(0), tl.num_programs(0), tl.minimum(stop, row_tiles * col_tiles)
+    if tripped is not None and TILE.descriptors:
+        # Usually no flag is set, and a persistent program would take 0.1 ms to find that out tile by tile.
+        stop = tl.where(_any_flag(tripped, row_tiles), stop, 0)
     # A counter of its own unties the epilogue from the next tile's loads, which can then start before it.
     finished = start - step
-    for tile in tl.range(start, tl.minimum(stop, row_tiles * col_tiles), step, flatten=TILE.flatten):
+    for tile in tl.range(start, stop, step, flatten=TILE.flatten):
         row_tile, col_tile = _locate(tile, row_tiles, col_tiles, TILE.group)
         finished += step
         if True if tripped is None else tl.load(tripped + row_tile) != 0:

@@ -1,0 +1,73 @@
+"""Distils one pretrained language model into another of the same vocabulary, through `linear_jsd`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import loss_head
+import setting
+
+
+def divergence(
+    student: Any, teacher: Any, ids: Tensor, vocab_size: int, beta: float, temperature: float
+) -> loss_head.Divergence:
+    head, teacher_head = student.get_output_embeddings(), teacher.get_output_embeddings()
+    hidden = student.base_model(ids).last_hidden_state
+    with torch.no_grad():
+        teacher_hidden = teacher.base_model(ids).last_hidden_state
+    with torch.autocast(ids.device.type, torch.bfloat16):
+        return loss_head.linear_jsd(
+            *(hidden, head.weight, teacher_hidden, teacher_head.weight),
+            bias=head.bias,
+            teacher_bias=teacher_head.bias,
+            vocab_size=vocab_size,
+            beta=beta,
+            temperature=temperature,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--student", default="distilbert/distilgpt2", help="a Hub name or a folder")
+    parser.add_argument("--teacher", default="openai-community/gpt2")
+    parser.add_argument("--beta", type=float, default=0.5, help="0 is forward KL and 1 is reverse KL (default: 0.5)")
+    parser.add_argument("--temperature", type=float, default=1.0)
+    setting.add_training_options(parser, steps=8)
+    arguments = parser.parse_args()
+    if not 0 <= arguments.beta <= 1:
+        parser.error(f"--beta must be between 0 and 1, got {arguments.beta}")
+    if not 0.01 <= arguments.temperature <= 100:
+        parser.error(f"--temperature must be between 0.01 and 100, got {arguments.temperature}")
+
+    device, text = setting.choose_device(), setting.read_text(arguments.text)
+    student, tokenizer = setting.load_model("--student", arguments.student, arguments.length, device)
+    teacher, teacher_tokenizer = setting.load_model("--teacher", arguments.teacher, arguments.length, device)
+    if tokenizer.get_vocab() != teacher_tokenizer.get_vocab():
+        setting.fail(f"{arguments.student} and {arguments.teacher} have different vocabularies")
+    shape = arguments.steps + 1, arguments.batch_size, arguments.length
+    *batches, held_out = setting.make_batches(text, tokenizer, shape, device)
+
+    def score(ids: Tensor) -> loss_head.Divergence:
+        return divergence(student, teacher, ids, len(tokenizer), arguments.beta, arguments.temperature)
+
+    print(f"{arguments.teacher} teaches {arguments.student} on {setting.describe(device)}, beta {arguments.beta}.\n")
+    with torch.no_grad():
+        before = score(held_out).loss
+    optimizer = torch.optim.AdamW(student.parameters(), lr=2e-5)
+    print(f"step{'divergence':>12}{'entropy':>9}")
+    for step, batch in enumerate(batches, start=1):
+        result = score(batch)
+        result.loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"{step:4}{result.loss:12.4f}{result.entropy:9.4f}", flush=True)
+    with torch.no_grad():
+        print(f"\nOn a held-out batch the divergence went from {before:.4f} to {score(held_out).loss:.4f}.")
+
+
+if __name__ == "__main__":
+    main()
