@@ -26,6 +26,7 @@ class Job:
     ids: int = 0  # how many more tokens each row scores
     support: int = 0  # the size of the set over which each row is normalised
     beta: float = 0.5
+    fp32_head: bool = False  # with bf16 values, under autocast
     spread: float = 3.0  # the logits' standard deviation
     labels: Literal["uniform", "sampled", "near-certain"] = "uniform"
     file: Path | None = None  # saved hidden states, head and labels, instead of random ones
@@ -57,6 +58,7 @@ JOBS = {
     "kl": Job("forward KL", "divergence", 4096, 4096, 128256, beta=0),
     "reverse-kl": Job("reverse KL", "divergence", 4096, 4096, 128256, beta=1),
     "jsd-frozen": Job("JSD, frozen head", "divergence", 4096, 4096, 128256, gradients="hidden"),
+    "jsd-autocast": Job("JSD, FP32 head under autocast", "divergence", 4096, 4096, 128256, fp32_head=True),
     "jsd-long": Job("JSD", "divergence", 16384, 2048, 151936),
     "error-spread-3": Job("logit spread 3", "logprobs", 1024, 1024, 32000),
     "error-spread-10": Job(
@@ -108,9 +110,10 @@ def make_inputs(job: Job, device: torch.device) -> Inputs:
         rows, weight, labels = _random_head(job, device)
     if job.ignore_half:
         labels[torch.randperm(len(labels), device=device)[: len(labels) // 2]] = -100
+    dtype = torch.float32 if job.fp32_head else torch.bfloat16
     inputs = Inputs(
         rows.bfloat16().requires_grad_(job.gradients != "none"),
-        None if weight is None else weight.bfloat16().requires_grad_(job.gradients == "all"),
+        None if weight is None else weight.bfloat16().to(dtype).requires_grad_(job.gradients == "all"),
         labels,
         torch.randn(len(labels), device=device) / len(labels),
     )
@@ -132,7 +135,7 @@ def floor(job: Job, inputs: Inputs) -> tuple[str, Callable[[], object]]:
     if inputs.weight is None:
         copy = torch.empty_like(rows)
         return "floor: a copy", lambda: copy.copy_(rows)
-    weight, count = inputs.weight.detach(), 1 + len(inputs.leaves)
+    weight, count = inputs.weight.detach().bfloat16(), 1 + len(inputs.leaves)
     height = len(rows) if len(rows) * len(weight) < 2**31 else 8192
     logits = rows.new_empty(height, len(weight))
     # A GEMM's power draw, and so its speed, depends on its data. This is shaped like a softmax's gradient.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -124,7 +125,8 @@ PROVIDERS: dict[str, Callable[[Job, Inputs], Entries]] = {
 
 def run(forward: Forward, job: Job, inputs: Inputs) -> Answer:
     """One forward and, where the job has gradients, one backward."""
-    results = forward()
+    with torch.autocast(inputs.rows.device.type, torch.bfloat16) if job.fp32_head else contextlib.nullcontext():
+        results = forward()
     if not inputs.leaves:
         return Answer(results[0], ())
     if job.is_loss:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,22 +13,27 @@ import loss_head
 import setting
 
 
-def divergence(
-    student: Any, teacher: Any, ids: Tensor, vocab_size: int, beta: float, temperature: float
-) -> loss_head.Divergence:
-    head, teacher_head = student.get_output_embeddings(), teacher.get_output_embeddings()
-    hidden = student.base_model(ids).last_hidden_state
-    with torch.no_grad():
-        teacher_hidden = teacher.base_model(ids).last_hidden_state
-    with torch.autocast(ids.device.type, torch.bfloat16):
-        return loss_head.linear_jsd(
-            *(hidden, head.weight, teacher_hidden, teacher_head.weight),
-            bias=head.bias,
-            teacher_bias=teacher_head.bias,
-            vocab_size=vocab_size,
-            beta=beta,
-            temperature=temperature,
-        )
+def divergence_from(teacher: Any, vocab_size: int, **options: Any) -> Callable[[Any, Tensor], loss_head.Divergence]:
+    teacher_head = teacher.get_output_embeddings()
+    teacher_weight = teacher_head.weight.detach().bfloat16()  # Autocast would copy it in every call.
+
+    def divergence(student: Any, ids: Tensor) -> loss_head.Divergence:
+        head, hidden = student.get_output_embeddings(), student.base_model(ids).last_hidden_state
+        with torch.no_grad():
+            teacher_hidden = teacher.base_model(ids).last_hidden_state
+        with torch.autocast(ids.device.type, torch.bfloat16):
+            return loss_head.linear_jsd(
+                hidden,
+                head.weight,
+                teacher_hidden,
+                teacher_weight,
+                bias=head.bias,
+                teacher_bias=teacher_head.bias,
+                vocab_size=vocab_size,
+                **options,
+            )
+
+    return divergence
 
 
 def main() -> None:
@@ -50,23 +56,22 @@ def main() -> None:
         setting.fail(f"{arguments.student} and {arguments.teacher} have different vocabularies")
     shape = arguments.steps + 1, arguments.batch_size, arguments.length
     *batches, held_out = setting.make_batches(text, tokenizer, shape, device)
-
-    def score(ids: Tensor) -> loss_head.Divergence:
-        return divergence(student, teacher, ids, len(tokenizer), arguments.beta, arguments.temperature)
+    divergence = divergence_from(teacher, len(tokenizer), beta=arguments.beta, temperature=arguments.temperature)
 
     print(f"{arguments.teacher} teaches {arguments.student} on {setting.describe(device)}, beta {arguments.beta}.\n")
     with torch.no_grad():
-        before = score(held_out).loss
+        before = divergence(student, held_out).loss
     optimizer = torch.optim.AdamW(student.parameters(), lr=2e-5)
     print(f"step{'divergence':>12}{'entropy':>9}")
     for step, batch in enumerate(batches, start=1):
-        result = score(batch)
+        result = divergence(student, batch)
         result.loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         print(f"{step:4}{result.loss:12.4f}{result.entropy:9.4f}", flush=True)
     with torch.no_grad():
-        print(f"\nOn a held-out batch the divergence went from {before:.4f} to {score(held_out).loss:.4f}.")
+        after = divergence(student, held_out).loss
+    print(f"\nOn a held-out batch the divergence went from {before:.4f} to {after:.4f}.")
 
 
 if __name__ == "__main__":

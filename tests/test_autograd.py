@@ -106,9 +106,12 @@ def test_second_backward(backend, dtype, train, size, first, second):
 @pytest.mark.parametrize("name", [LOGPROBS, CE, "token_logprobs"])
 def test_outputs_edited_in_place(backend, name):
     inputs = logits((2, 3)) if name == "token_logprobs" else head(tokens=(2, 3))
-    options = {"reduction": "none", "z_loss": 0.1} if name == CE else {"outputs": ALL_OUTPUTS}
+    options = {"reduction": "none", "z_loss": 0.1}
+    if name != CE:
+        options = {"outputs": ALL_OUTPUTS, "ids": token_ids((2, 3), 4, 300)}
     result = getattr(loss_head, name)(**inputs, backend=backend, **options)
     upstream = {key: randn(2, 3) for key in (("loss",) if name == CE else ("logprobs", "entropy", "logsumexp"))}
+    upstream |= {} if name == CE else {"id_logprobs": randn(2, 3, 4)}
     for field in dataclasses.fields(result):
         value = getattr(result, field.name)
         assert value.requires_grad == (field.name in upstream)

@@ -41,6 +41,7 @@ def test_rounded_logits_would_fail():
     assert gradient_error > 1e-2
 
 
+DIVERGENCE_SIZES = (64, 256, 8000) if DEVICE.type == "cpu" else (256, 1024, 32000)
 DIVERGENCES = pytest.mark.parametrize(("beta", "spread"), [(0.5, 10), (0, 10), (0, 30), (1, 10), (1, 30)])
 
 
@@ -54,14 +55,13 @@ def divergence_error(divergence, inputs, beta):
 @DIVERGENCES
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_divergence_error_against_fp64(backend, dtype, beta, spread):
-    sizes = (64, 128, 4000) if backend == "triton" and DEVICE.type == "cpu" else (256, 1024, 32000)
-    inputs = pair(*sizes, dtype, spread)
+    inputs = pair(*DIVERGENCE_SIZES, dtype, spread)
     assert divergence_error(loss_head.linear_jsd(**inputs, beta=beta, backend=backend), inputs, beta) < 0.01
 
 
 @DIVERGENCES
 def test_a_divergence_of_rounded_logits_would_fail(beta, spread):
-    inputs = pair(256, 1024, 32000, BF16, spread)
+    inputs = pair(*DIVERGENCE_SIZES, BF16, spread)
     log_p, log_q = (
         (inputs[f"{model}hidden"].float() @ inputs[f"{model}weight"].float().T).bfloat16().double().log_softmax(1)
         for model in ("", "teacher_")
@@ -70,7 +70,7 @@ def test_a_divergence_of_rounded_logits_would_fail(beta, spread):
     assert divergence_error(rounded, inputs, beta) > 0.02
 
 
-@pytest.mark.parametrize("name", ["ids", "support", "jsd", "kl", "reverse-kl", "ce-half-ignored"])
+@pytest.mark.parametrize("name", ["ids", "support", "jsd", "kl", "reverse-kl", "jsd-autocast", "ce-half-ignored"])
 def test_the_benchmarks_answers_are_to_the_same_jobs(name):
     job = dataclasses.replace(jobs.JOBS[name], tokens=64, width=32, vocab=1000)
     inputs = jobs.make_inputs(job, DEVICE)

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 
 import loss_head
 from harness import (
@@ -147,6 +148,28 @@ def test_a_confident_id_keeps_its_score_and_gradient(score, labels, options):
     scores, gradient = score([[0.0, 24, 0, 0]], labels, upstream, ids=[[2, 1]], error=1e-2, **options)
     assert scores.id_logprobs[0, 1].item() == pytest.approx(-3 * math.exp(-24), rel=1e-5, abs=0)
     assert gradient is None or gradient[0, 1].item() == pytest.approx(3 * math.exp(-24), rel=1e-2, abs=0)
+
+
+@pytest.mark.parametrize("lead", [15, 30, 40])
+@pytest.mark.parametrize(("train", "size"), [(None, None), (None, ONE_TILE), (FROZEN, ONE_TILE)])
+def test_a_confident_id_in_fp16_under_a_loss_scale(backend, lead, train, size):
+    inputs = head(4, vocab=600, dtype=FP16, spread=1.0, train=train) | {"labels": tensor([5] * 4)}
+    inputs |= {
+        "ids": tensor([[300, -1]] * 4),
+        "bias": torch.zeros(600, device=DEVICE).index_fill(0, tensor([300]), lead),
+    }
+    upstream = {"id_logprobs": torch.full((4, 2), math.exp(lead - 5), device=DEVICE)}
+    compare(LOGPROBS, inputs, upstream, backend=backend, memory_budget=size)
+
+
+@pytest.mark.parametrize("supported", [False, True])
+@pytest.mark.parametrize("train", [None, FROZEN])
+def test_nan_stays_in_its_row_beside_padding(backend, train, supported):
+    inputs = head(4, train=train) | {"labels": tensor([1] * 4), "ids": tensor([[2, -1, 3]] * 4)}
+    inputs["hidden"].detach()[0, 0] = math.nan
+    scores = loss_head.linear_logprobs(**inputs, support=inputs["ids"] if supported else None, backend=backend)
+    upstream = {"id_logprobs": tensor([[1.0, 1, 1], [math.inf, 0, -math.inf], [math.nan] * 3, [1, 1, 2]])}
+    assert gradients(scores, upstream, inputs)["hidden"].isfinite().all(1).tolist() == [False, False, False, True]
 
 
 @pytest.mark.parametrize("train", [None, FROZEN])

@@ -5,7 +5,19 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ._plan import MIB, TILE_COLS, TILE_ROWS, Job, Plan, Strategy, budget_for, col_pitch, even_rows, formed_sizes
+from ._plan import (
+    MIB,
+    TILE_COLS,
+    TILE_ROWS,
+    Job,
+    Plan,
+    Strategy,
+    budget_for,
+    col_pitch,
+    even_rows,
+    formed_sizes,
+    workspace_of,
+)
 
 # Both models' FP32 levels take this much for each token and column. More of them at a time is no faster.
 _LEVEL_BYTES = 8
@@ -18,8 +30,7 @@ class DivergencePlan(NamedTuple):
 
 
 def _usable(budget: int) -> int:
-    """An eighth of the budget is the backend's workspace."""
-    return budget - budget // 8
+    return budget - workspace_of(budget)
 
 
 def _row_bytes(job: Job) -> int:
@@ -36,7 +47,7 @@ def unkept_strategy(job: Job) -> Strategy:
     if not (job.weight_grad or job.bias_grad):
         return Strategy.FROZEN if job.hidden_grad else Strategy.STATISTICS
     # Backward scales the formed dW into a second tensor. In FP32 that doubles it, which a default must afford.
-    too_costly = job.budget is None and job.itemsize == 4 and job.weight_grad and job.vocab * job.width > 256 * MIB
+    too_costly = job.budget is None and job.itemsize == 4 and job.weight_grad and 4 * job.vocab * job.width > 1024 * MIB
     return Strategy.CHUNKS if job.summed and not too_costly else Strategy.RECOMPUTE
 
 
@@ -68,7 +79,7 @@ def choose_plan(job: Job, total: int) -> DivergencePlan:
     if strategy is not Strategy.STATISTICS:
         room -= rows * _row_bytes(job)
     level_rows = _rows_within(min(room, _MOST_LEVEL_BYTES), col_pitch(job.vocab) * _LEVEL_BYTES, rows, job.vocab)
-    return DivergencePlan(Plan(strategy, rows, job.vocab, budget // 8), level_rows)
+    return DivergencePlan(Plan(strategy, rows, job.vocab, workspace_of(budget)), level_rows)
 
 
 def stash_bytes(job: Job, total: int) -> int:
@@ -77,5 +88,6 @@ def stash_bytes(job: Job, total: int) -> int:
     if strategy in (Strategy.STATISTICS, Strategy.FROZEN):
         return 4 * total * job.width * int(job.hidden_grad)
     overflows = 2 * total // (total + _tokens_kept_whole(job) + 1)
-    otherwise = 4 * sum(formed_sizes(job, total)) if strategy is Strategy.CHUNKS else 0
+    # torch.compile would make a new graph for a size of 0.
+    otherwise = 4 * sum(formed_sizes(job, total)) if strategy is Strategy.CHUNKS else 16
     return (1 - overflows) * total * _row_bytes(job) + overflows * otherwise

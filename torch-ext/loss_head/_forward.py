@@ -75,11 +75,12 @@ def _score_and_sum(head: Head) -> None:
 
 
 def _exps_as_fp16(head: Head, exps: Tensor, rows: slice, cols: slice) -> tuple[Tensor, Tensor]:
-    """E in fp16, with the highest other so far at the ceiling, and the column that scales it back."""
-    table = head.table[:, rows]
+    """E in fp16, with the highest that it can hold so far at the ceiling, and the column that scales it back."""
+    table, reach = head.table[:, rows], head.unpicked_reach(rows, cols.stop)
     top = top_level(table)
-    scaled = head.gradient_from_exps(exps, rows, cols, Terms(top, linear=torch.full_like(top, FP16_CEILING)))
-    return scaled, (lift_to_top(table, head.transform).reciprocal_() / FP16_CEILING)[:, None]
+    linear = torch.full_like(top, FP16_CEILING) if reach is None else FP16_CEILING / reach
+    scaled = head.gradient_from_exps(exps, rows, cols, Terms(top, linear))
+    return scaled, (lift_to_top(table, head.transform).reciprocal_() / linear)[:, None]
 
 
 def _score_and_form(head: Head, objective: Objective, token_weights: Tensor | None) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ._matmul import matmul
 from ._plan import Job, Plan, col_pitch, formed_sizes
 from ._primitives import Backend, Block, Picks, Terms, Transform, Upstream, exponentials_dtype
-from ._table import Wanted
+from ._table import Row, Wanted
 from ._terms import fp16_unit, lift_to_top, normalised_terms, row_scale_terms
 from ._tokens import Tokens
 
@@ -85,11 +85,25 @@ class Head:
             bias[: job.vocab] if job.bias_grad else None,
         )
 
-    def terms(self, table: Tensor, upstream: Upstream, picked: Tensor | None = None) -> tuple[Terms, Tensor]:
+    def terms(self, table: Tensor, upstream: Upstream, largest: Tensor | None = None) -> tuple[Terms, Tensor]:
         """Coefficients and row scales of dZ. Where `linear` is None, dZ is E but for the targets' entries."""
-        plain = upstream.is_row_scale and self.hidden.dtype != torch.float16
-        make = row_scale_terms if plain else normalised_terms
-        return make(table, upstream, self.job.vocab, self.transform, picked)
+        if upstream.is_row_scale and self.hidden.dtype != torch.float16:
+            return row_scale_terms(table, upstream, self.job.vocab, self.transform, largest)
+        reach = self.unpicked_reach(slice(0, self.tokens.active), self.job.vocab)
+        return normalised_terms(table, upstream, self.job.vocab, self.transform, largest, reach)
+
+    def unpicked_reach(self, rows: slice, seen: int) -> Tensor | None:
+        """Bounds e^d and -d e^d off the picks, in the first `seen` columns; None for a bound of 1.
+
+        Where TOP is a confident pick, scaling for it would leave all the other columns below fp16's range.
+        """
+        if self.picks is None or self.hidden.dtype != torch.float16 or not self.wanted & Wanted.TAIL:
+            return None
+        (columns, _, levels), table = self.picks.of(rows), self.table[:, rows]
+        others = (columns < seen) & (columns != self.tokens.targets[rows, None])
+        leads = (others & (levels == table[Row.TOP, :, None])).any(1) & (table[Row.MASS] < 1.5)
+        # -d is under 100 wherever e^d is not 0.
+        return torch.where(leads, (100 * table[Row.TAIL]).clamp_(2.0**-80, 1), 1)
 
     def gradient_from_exps(self, exps: Tensor, rows: slice, cols: slice, terms: Terms) -> Tensor:
         """Turns a block of E into dZ, up to its row scale, in place."""

@@ -88,13 +88,18 @@ def budget_for(job: Job, strategy: Strategy) -> int:
     return spare_bytes * job.vocab * job.width + 512 * MIB
 
 
+def workspace_of(budget: int) -> int:
+    """The part of a budget that is left to the backend."""
+    return budget // 8
+
+
 def _entries(job: Job, strategy: Strategy) -> int:
-    """How many logits a block may cover. An eighth of the budget is the backend's workspace."""
+    """How many logits a block may cover."""
     budget = budget_for(job, strategy)
     if strategy is Strategy.STATISTICS:
         entries = budget * NARROWEST_TILE // (4 * job.totals)
     else:
-        entries = (budget - budget // 8) // job.itemsize
+        entries = (budget - workspace_of(budget)) // job.itemsize
     return max(entries, TILE_ROWS * TILE_COLS)
 
 
@@ -168,7 +173,7 @@ def choose_plan(job: Job, total: int, scored: int, parallel_tiles: int) -> Plan:
     if strategy in (Strategy.STATISTICS, Strategy.FROZEN):
         limit = min(limit, _MAX_ROWS)
     rows = even_rows(max(tokens, 1), limit)
-    workspace = budget if strategy is Strategy.STATISTICS else budget // 8
+    workspace = budget if strategy is Strategy.STATISTICS else workspace_of(budget)
     return Plan(strategy, rows, _block_cols(rows, job.vocab, entries, parallel_tiles), workspace)
 
 

@@ -101,7 +101,7 @@ class Terms(NamedTuple):
 
 
 class WeightRows(NamedTuple):
-    """`Σ_k entries[i, k] * weight[columns[i, k]]`: what a few columns add to dX. An entry of 0 names no column."""
+    """`Σ_k entries[i, k] * weight[columns[i, k]]`: what a few columns add to dX. One outside the head is not read."""
 
     entries: Tensor
     weight: Tensor
@@ -115,6 +115,11 @@ class Scored(NamedTuple):
     targets: Tensor
     transform: Transform
     supported: bool  # picks are normalised over the support, not the vocabulary
+
+
+def student_share(beta: float) -> float:
+    """The weight of the student's KL in a divergence, which its gradient carries."""
+    return 1.0 if beta == 1 else 1 - beta
 
 
 def exponentials_dtype(operands: torch.dtype) -> torch.dtype:

@@ -73,29 +73,35 @@ def whole_terms(table: Tensor, upstream: Upstream, vocab: int, transform: Transf
 
 
 def normalised_terms(
-    table: Tensor, upstream: Upstream, vocab: int, transform: Transform, picked: Tensor | None = None
+    table: Tensor,
+    upstream: Upstream,
+    vocab: int,
+    transform: Transform,
+    largest: Tensor | None = None,
+    reach: Tensor | None = None,
 ) -> tuple[Terms, Tensor]:
     """The gradient as rows that fill fp16's range, and their scales: powers of two, which cost no rounding.
 
-    Where picks will overwrite the target's entry, `picked`, the size of their largest, stands in for it.
+    Where picks will overwrite the target's entry, the size of their `largest` stands in for it, and `reach` bounds
+    e^d and -d e^d in the columns that they leave.
     """
     ref, *terms = whole_terms(table, upstream, vocab, transform)
-    if picked is not None:
-        terms[-1] = picked
     # e^d and -d e^d are at most 1, so the coefficients bound the entries.
-    bound = torch.stack([term for term in terms if term is not None]).abs_().sum(0)
+    bound = torch.stack([term for term in terms[:-1] if term is not None]).abs_().sum(0)
+    assert terms[-1] is not None
+    bound = (bound if reach is None else bound * reach) + (terms[-1].abs() if largest is None else largest)
     scale = fp16_unit(bound)
     scaled = (None if term is None else term / scale for term in terms)
     return Terms(ref, *scaled), scale.masked_fill(bound == 0, 0)
 
 
 def row_scale_terms(
-    table: Tensor, upstream: Upstream, vocab: int, transform: Transform, picked: Tensor | None = None
+    table: Tensor, upstream: Upstream, vocab: int, transform: Transform, largest: Tensor | None = None
 ) -> tuple[Terms, Tensor]:
     """The gradient as the exponentials about REF with one entry replaced, and their row scales."""
     upstream = _chained(upstream, transform)
     factor, shared = _softmax_factor(upstream)
-    target = _target_entry(table, upstream, shared, vocab, transform) if picked is None else picked
+    target = _target_entry(table, upstream, shared, vocab, transform) if largest is None else largest
     if shared is not None:
         # The factor can cancel to 0 while the target's entry does not. One under FP32's rounding of it can carry it.
         least = target * 2.0**-24

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._primitives import Block
+from .._primitives import Block, student_share
 from .._table import IGNORED, UNDERFLOW, Row, spans
 from .._terms import fp16_unit
 from .slabs import MAX_WORKSPACE, projected_levels, times_slope
@@ -94,6 +94,6 @@ def score_divergence(student: Block, teacher: Block, beta: float, table: Tensor,
             ignored, 0
         )
         table[Row.DIVERGENCE, rows], table[Row.ENTROPY, rows] = scores[:2]
-        table[Row.FORMED_SCALE, rows] = scores[2] * (student.transform.chain * (1 - beta or 1))
+        table[Row.FORMED_SCALE, rows] = scores[2] * (student.transform.chain * student_share(beta))
         if out is not None:
             out.masked_fill_(ignored[:, None], 0)

@@ -72,6 +72,6 @@ def scale_rows(
         values = source[rows if gather is None else gather[rows]].float()
         if plus is not None:
             for entries, columns in zip(plus.entries[rows].T, plus.columns[rows].T):
-                values = values + entries[:, None] * plus.weight[columns.masked_fill(entries == 0, 0).clamp_min(0)]
+                values = values + entries[:, None] * plus.weight[columns.clamp(0, len(plus.weight) - 1)]
         values = torch.where(scale[rows, None] == 0, 0, values * scale[rows, None])
         out[rows if scatter is None else scatter[rows]] = values.to(out.dtype)

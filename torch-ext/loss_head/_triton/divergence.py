@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _terms
 from .._plan import col_pitch
-from .._primitives import Block
+from .._primitives import Block, student_share
 from .._table import Wanted, new_table
 from . import layout as row
 from .divergence_terms import FORWARD_KL, MIXTURE, REVERSE_KL, divergence_terms
@@ -45,6 +45,17 @@ class _Softmax(NamedTuple):
     gain: tl.tensor
     top_prob: tl.tensor
     rest: tl.tensor  # the normaliser about `top`, less 1
+
+
+class _Sweep(NamedTuple):
+    """What stays the same along a row."""
+
+    student: _Softmax
+    teacher: _Softmax
+    shift: tl.tensor  # log(p / q) where both are at their tops
+    shares: tl.tuple
+    scored: tl.tensor
+    pitch: tl.tensor
 
 
 @triton.jit
@@ -114,8 +125,8 @@ def _gradient(
 @triton.jit
 def _store(out: tl.tuple, columns: tl.tensor, values: tl.tensor, sweep: tl.tuple) -> None:
     gradient, exists = out
-    values = narrow(tl.where(sweep[4], values, 0.0), gradient.dtype.element_ty)
-    tl.store(gradient + columns, values, exists & (columns < sweep[5]))
+    values = narrow(tl.where(sweep.scored, values, 0.0), gradient.dtype.element_ty)
+    tl.store(gradient + columns, values, exists & (columns < sweep.pitch))
 
 
 @triton.jit(do_not_specialize=["rows", "first_row", "table", "targets"])
@@ -143,7 +154,7 @@ def divergence_kernel(
     numbers = tl.minimum(numbers, rows - 1).to(tl.int64)
     scored = exists & (tl.load(targets + numbers) != IGNORED)
     student, teacher = _softmax(student_rows, numbers, pitch), _softmax(teacher_rows, numbers, pitch)
-    sweep = (student, teacher, log1p(teacher.rest) - log1p(student.rest), shares, scored, pitch)
+    sweep = _Sweep(student, teacher, log1p(teacher.rest) - log1p(student.rest), shares, scored, pitch)
     # Forward KL's gradient needs no sum, so unless fp16 needs a scale it is written in the first sweep.
     FP16: tl.constexpr = False if gradient is None else gradient.dtype.element_ty == tl.float16
     AT_ONCE: tl.constexpr = gradient is not None and KIND == FORWARD_KL and not FP16
@@ -192,7 +203,7 @@ def score_divergence(student: Block, teacher: Block, beta: float, table: Tensor,
         math.ceil(rows / height),
         *(*models, gradient, col_pitch(student.vocab), table, table.stride(0), student.targets),
         *(student.device_count, rows, student.first_row, (1 - beta, beta)),
-        *(student.transform.chain * (1 - beta or 1), student.transform.squash),
+        *(student.transform.chain * student_share(beta), student.transform.squash),
         KIND=constant(kind.value),
         ROWS=height,
         COLS=_COLS,

@@ -177,8 +177,8 @@ def picks_gradient_kernel(
         own = tl.where(starts, own, 0.0)
         tl.debug_barrier()
         tl.store(entries + places, own, exists & (places < (numbers + 1) * count))
-        largest = tl.maximum(largest, tl.abs(own))
-    tl.store(largest_out + numbers, tl.max(largest, 1)[:, None] + 0.0 * peak, exists)  # NaN where the peak is
+        largest = tl.maximum(largest, tl.where(own == own, tl.abs(own), float("inf")))  # A maximum drops NaN.
+    tl.store(largest_out + numbers, tl.max(largest, 1)[:, None], exists)
     tl.store(total_out + numbers, total, exists)
 
 

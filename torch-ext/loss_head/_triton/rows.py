@@ -12,6 +12,7 @@ from .. import _table
 from .._primitives import Block, WeightRows
 from .._table import Row
 from .intrinsics import narrow
+from .layout import NO_COLUMN
 from .numerics import LOWEST, to_levels
 from .tiles import launch, rows_per_program
 
@@ -99,7 +100,8 @@ def scale_rows_kernel(
         for k in range(plus_count):
             places = numbers.to(tl.int64) * plus_count + k
             entries = tl.load(plus.entries + places, exists, 0.0)
-            columns = tl.where(entries == 0, -1, tl.load(plus.columns + places, exists, -1))
+            columns = tl.load(plus.columns + places, exists, -1)
+            columns = tl.where((entries == 0) | (columns == NO_COLUMN), -1, columns)
             values = tl.fma(entries[:, None], _weight_rows(plus.weight, plus_strides, columns, inner, width), values)
     factors = tl.load(scale + numbers, exists, 0.0)[:, None]
     values = narrow(tl.where(factors == 0, 0.0, values * factors), out.dtype.element_ty)
