@@ -15,6 +15,25 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_configure():
+    """The interpreter patches all of `triton.language` again at each nested call, which is half of its time."""
+    if HAS_GPU or not HAS_TRITON:
+        return
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, set()
+
+    def once_for_each_module_in_a_launch(function):
+        if function.__name__.endswith("_kernel"):
+            patched.clear()
+        elif function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    interpreter._patch_lang = once_for_each_module_in_a_launch
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not HAS_GPU:

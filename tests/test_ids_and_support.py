@@ -130,7 +130,7 @@ def test_without_labels(backend, name, shape, count):
 
 def test_repeats_and_padding(score):
     upstream = {"id_logprobs": tensor([[1.0, math.nan, 2.0, 4.0]])}
-    scores, gradient = score([[0.0] * 4], [1], upstream, ids=[[2, -1, 2, 1]])
+    scores, gradient = score([[0.0] * 4], [1], upstream, ids=[[2, -1, 2, 1]], outputs=["id_logprobs"])
     assert scores.id_logprobs[0].tolist() == pytest.approx([-math.log(4), 0, -math.log(4), -math.log(4)])
     assert scores.id_logprobs[0, 3] == scores.logprobs[0]
     assert gradient is None or gradient[0].tolist() == [-1.75, 2.25, 1.25, -1.75]

@@ -149,9 +149,10 @@ def memory_budget(value: Any) -> int | None:
     return _NO_CAP if value > _NO_CAP else int(value)
 
 
-def outputs(value: Any) -> str:
+def outputs(value: Any, with_ids: bool) -> str:
     """The names asked for, comma-separated."""
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise TypeError(f"outputs must be a collection of names, such as ('entropy',), got {value!r}")
-    names = [choice("each name in outputs", name, ("logprobs", *OUTPUTS)) for name in value]
-    return ",".join(name for name in OUTPUTS if name in names)
+    implied = ("id_logprobs",) if with_ids else ()
+    names = [choice("each name in outputs", name, ("logprobs", *OUTPUTS, *implied)) for name in value]
+    return ",".join([*(name for name in OUTPUTS if name in names), *implied])

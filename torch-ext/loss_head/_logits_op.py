@@ -39,11 +39,8 @@ class LogitsSettings(NamedTuple):
 def logits_forward(values: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """Returns the seven scores, flat like `labels`, then the table, the targets and the picks for backward."""
     token_ids, settings, total = TokenIds(*rest[:2]), LogitsSettings(*rest[2:]), len(labels)
-    backend, vocab, ignore_index = (
-        choose_backend(settings.backend, values.device),
-        settings.vocab,
-        settings.ignore_index,
-    )
+    backend = choose_backend(settings.backend, values.device)
+    vocab, ignore_index = settings.vocab, settings.ignore_index
     wanted = wanted_for(settings.outputs, token_ids.ids is not None and not settings.supported)
     with running_on(values.device):
         if labels.is_cpu:

@@ -27,11 +27,9 @@ def score_request(
     name: str, rows: Tensor, vocab: int, labels: Any, support: Any, ids: Any, ignore_index: Any, outputs: Any
 ) -> Request:
     """`rows` is the argument called `name`, whose last dimension is not the tokens'."""
-    names, ignore_index = check.outputs(outputs), check.integer("ignore_index", ignore_index)
+    names, ignore_index = check.outputs(outputs, ids is not None), check.integer("ignore_index", ignore_index)
     support = None if support is None else check.token_ids("support", support, name, rows)
     ids = None if ids is None else check.token_ids("ids", ids, name, rows)
-    if ids is not None:
-        names += ",id_logprobs"
     if labels is not None or ids is None:
         return Request(check.labels(labels, name, rows), support, ids, ignore_index, names, True)
 
