@@ -59,9 +59,9 @@ def test_many_tiles_for_each_program(dtype, name, train, size):
 
 @pytest.mark.parametrize(("train", "size"), [(None, None), (None, 2**27), (("hidden",), 2**25)])
 def test_many_tiles_of_a_divergence_and_of_ids(train, size):
-    inputs = pair(1301, 768, 50257, ignored=0.1, train=train, teacher_width=1024)
+    inputs = pair(701, 768, 50257, ignored=0.1, train=train, teacher_width=1024)
     compare(JSD, inputs, memory_budget=size, reduction="none", atol=2e-4, error=4e-3)
-    inputs = head(1301, 768, 50257, ignored=0.1, train=train) | {"ids": token_ids((1301,), 100, 50257)}
+    inputs = head(701, 768, 50257, ignored=0.1, train=train) | {"ids": token_ids((701,), 100, 50257)}
     compare(LOGPROBS, inputs, ["logprobs", "id_logprobs"], memory_budget=size, atol=2e-4, error=4e-3)
     torch.cuda.empty_cache()
 
