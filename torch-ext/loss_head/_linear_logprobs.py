@@ -68,5 +68,7 @@ def linear_logprobs(
         support=request.support,
         ids=request.ids,
     )
-    results = linear_forward(*gemm_operands(hidden, weight), bias, None, *request[:3], *settings)
+    results = linear_forward(
+        *gemm_operands(hidden, weight), bias, None, request.labels, request.support, request.ids, *settings
+    )
     return token_scores(results[1:], request, hidden.shape[:-1])

@@ -65,7 +65,9 @@ def token_logprobs(
         inplace_backward=inplace,
         supported=support is not None,
     )
-    return token_scores(logits_forward(logits, *request[:3], *settings), request, logits.shape[:-1])
+    return token_scores(
+        logits_forward(logits, request.labels, request.support, request.ids, *settings), request, logits.shape[:-1]
+    )
 
 
 def _may_overwrite() -> bool:
