@@ -259,3 +259,7 @@ def test_nothing_to_score(backend, tokens, skip_ignored, train, size):
     result, grads = compare(JSD, inputs, backend=backend, skip_ignored=skip_ignored, memory_budget=size, atol=0)
     assert result.loss == 0
     assert not any(grad.any() for grad in grads.values())
+
+
+def test_more_column_tiles_than_one_step_merges(backend):
+    compare(JSD, pair(2, 8, 33000, FP32), backend=backend, reduction="none")

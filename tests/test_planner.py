@@ -93,7 +93,7 @@ LLAMA = QWEN._replace(vocab=128256, summed=True)
         (LLAMA, 4096, Strategy.KEEP, 4096, 1024),
         (LLAMA, 65536, Strategy.CHUNKS, 4480, 896),
         (LLAMA._replace(summed=False), 65536, Strategy.RECOMPUTE, 4480, 896),
-        (LLAMA._replace(fp32_head=True), 4096, Strategy.CHUNKS, 2048, 768),
+        (LLAMA._replace(fp32_head=True), 4096, Strategy.CHUNKS, 1408, 512),
         (LLAMA._replace(weight_grad=False), 4096, Strategy.FROZEN, 2048, 768),
         (LLAMA._replace(weight_grad=False, hidden_grad=False), 4096, Strategy.STATISTICS, 4096, 1024),
         (LLAMA._replace(budget=0), 4096, Strategy.CHUNKS, 1, 1),

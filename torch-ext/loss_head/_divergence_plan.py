@@ -55,8 +55,12 @@ def _budget(job: Job, strategy: Strategy, total: int) -> int:
     """The default adds the levels of a head that works on two FP32 tiles of up to 4096 by 32768."""
     if job.budget is not None:
         return job.budget
-    beside_sums = Strategy.CHUNKS if strategy is Strategy.RECOMPUTE else strategy
-    return max(budget_for(job, beside_sums), 448 * MIB) + min(total, 4096) * 32768 * _LEVEL_BYTES
+    tiles = min(total, 4096) * 32768 * _LEVEL_BYTES
+    if strategy not in (Strategy.CHUNKS, Strategy.RECOMPUTE):
+        return max(budget_for(job, strategy), 448 * MIB) + tiles
+    # Beside FP32 sums, the copy of a head that was cast takes all the margin.
+    is_cast = job.fp32_head and job.weight_grad and job.itemsize < 4
+    return max(tiles, 448 * MIB) if is_cast else max(budget_for(job, Strategy.CHUNKS), 448 * MIB) + tiles
 
 
 def _rows_within(room: int, bytes_per_row: int, tokens: int, vocab: int) -> int:

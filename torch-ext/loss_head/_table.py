@@ -106,11 +106,3 @@ def spans(count: int, step: int) -> list[slice]:
 def token_pitch(tokens: int) -> int:
     """Triton specialises on alignment; a padded pitch keeps that the same for every token count."""
     return round_up(tokens, 16)
-
-
-def new_table(tokens: int, device: torch.device) -> torch.Tensor:
-    """A table that has seen no column."""
-    table = torch.zeros(len(Row), token_pitch(tokens), dtype=torch.float32, device=device)
-    table[Row.TOP].fill_(-math.inf)
-    table[Row.EARLIER : Row.REF + 1].fill_(-math.inf)
-    return table

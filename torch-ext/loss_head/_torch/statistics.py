@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .._primitives import Block, Logits
-from .._table import DOT_SLACK, HEADROOM_NATS, LOWEST, SAFE_NATS, UNDERFLOW, Row, Wanted, new_table
+from .._table import DOT_SLACK, HEADROOM_NATS, LOWEST, SAFE_NATS, UNDERFLOW, Row, Wanted
 from .picks import take_picks
 from .scores import finish
 from .slabs import column_numbers, logits_slabs, projected_levels, row_spans, slab_spans, times_slope, to_levels
-from .tokens import to_targets
+from .tokens import new_table, to_targets
 
 
 def parallel_tiles(weight: Tensor) -> int:

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
-from .._table import IGNORED, INVALID, new_table, token_pitch
+from .._table import IGNORED, INVALID, Row, token_pitch
 
 
 def to_targets(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
     labels = labels.long()
     inside = labels.clamp(0, vocab - 1)
     return inside.int().masked_fill_(inside != labels, INVALID).masked_fill_(labels == ignore_index, IGNORED)
+
+
+def new_table(tokens: int, device: torch.device) -> Tensor:
+    """A table that has seen no column."""
+    table = torch.zeros(len(Row), token_pitch(tokens), dtype=torch.float32, device=device)
+    table[Row.TOP].fill_(-math.inf)
+    table[Row.EARLIER : Row.REF + 1].fill_(-math.inf)
+    return table
 
 
 def list_tokens(labels: Tensor, vocab: int, ignore_index: int, scored_first: bool) -> tuple[Tensor, Tensor, Tensor]:

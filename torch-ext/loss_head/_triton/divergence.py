@@ -15,25 +15,26 @@ from torch import Tensor
 from .. import _terms
 from .._plan import col_pitch
 from .._primitives import Block, student_share
-from .._table import Wanted, new_table
+from .._table import Wanted
 from . import layout as row
 from .divergence_terms import FORWARD_KL, MIXTURE, REVERSE_KL, divergence_terms
-from .intrinsics import narrow
+from .intrinsics import narrow, opaque
 from .layout import IGNORED
-from .merge import merge_tiles, new_sinks, store_partials
+from .merge import Sinks, new_sinks, store_partials
 from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, split_columns, times_slope
 from .projection import column_parts, project, store_part
 from .tiles import constant, launch, rows_per_program
-from .totals import add, beside_top, empty, summarise
+from .totals import add, beside_top, empty, load_totals, merge, rebase, summarise
 
 _COLS, _WARPS = 1024, 8
+_TILES = tl.constexpr(256)
 _FP16_CEILING = tl.constexpr(_terms.FP16_CEILING)
 
 
 class _Projected(NamedTuple):
     levels: Tensor  # [rows, pitch]
-    table: Tensor
-    table_pitch: int
+    sinks: Sinks
+    col_tiles: int
     gain: float
 
 
@@ -45,6 +46,7 @@ class _Softmax(NamedTuple):
     gain: tl.tensor
     top_prob: tl.tensor
     rest: tl.tensor  # the normaliser about `top`, less 1
+    moment: tl.tensor
 
 
 class _Sweep(NamedTuple):
@@ -81,20 +83,29 @@ def _levels_epilogue(
     store_partials(sinks, place, totals, TILE)
 
 
-def _project(block: Block, wanted: Wanted) -> _Projected:
-    table = new_table(len(block.hidden), block.hidden.device)
+def _project(block: Block, table: Tensor, wanted: Wanted) -> _Projected:
     levels, sinks = table.new_empty(len(block.hidden), col_pitch(block.vocab)), new_sinks(block, table, wanted)
     project(block, _levels_epilogue, sinks, levels)
-    merge_tiles(block, sinks)
-    return _Projected(levels, table, table.stride(0), block.transform.gain)
+    return _Projected(levels, sinks, len(sinks.partials), block.transform.gain)
 
 
 @triton.jit
 def _softmax(model: tl.tuple, numbers: tl.tensor, pitch: tl.tensor) -> tl.tuple:
-    table = model.table + numbers
-    mass, tail = tl.load(table + row.MASS * model.table_pitch), tl.load(table + row.TAIL * model.table_pitch)
-    top = tl.maximum(tl.load(table + row.TOP * model.table_pitch), LOWEST)
-    return _Softmax(model.levels + numbers * pitch, top, model.gain, 1.0 / mass, beside_top(mass, tail))
+    """Merges the tiles' totals. A row is always projected whole, so they can be summed side by side."""
+    sinks, gain = model.sinks, model.gain * LOG2E
+    totals = empty(tl.full((numbers.shape[0], _TILES), NEG_INF, tl.float32))
+    for start in range(0, model.col_tiles, _TILES):
+        tiles = start + tl.arange(0, _TILES)[None, :]
+        partials = sinks.partials + tiles.to(tl.int64) * sinks.totals * sinks.pitch + numbers
+        totals = merge(
+            totals, load_totals(partials, sinks.pitch, tiles < model.col_tiles, sinks.wanted), gain, sinks.wanted
+        )
+    top = tl.maximum(tl.max(totals[0], 1), LOWEST)[:, None]
+    totals = rebase(totals, top, gain, sinks.wanted)
+    mass, moment, tail = row_sums(totals[1])[:, None], row_sums(totals[2])[:, None], row_sums(totals[3])[:, None]
+    # Triton 3.6 fails while trying to compute these again in each sweep's layout, unless it cannot see their source.
+    top, top_prob, rest = opaque(top), opaque(1.0 / mass), opaque(beside_top(mass, tail))
+    return _Softmax(model.levels + numbers * pitch, top, model.gain, top_prob, rest, moment)
 
 
 @triton.jit
@@ -187,16 +198,15 @@ def divergence_kernel(
             _loss, w, p, levels = _sweep_step(sweep, columns, KIND)
             _store(out, columns, _gradient(w, p, levels, centre, squash, KIND) * (1.0 / unit), sweep)
 
-    moment = tl.load(student_rows.table + numbers + row.MOMENT * student_rows.table_pitch)
     table += numbers
     tl.store(table + row.DIVERGENCE * table_pitch, tl.where(divergence < 0, 0.0, divergence), scored)
-    tl.store(table + row.ENTROPY * table_pitch, log1p(student.rest) + moment * student.top_prob, scored)
+    tl.store(table + row.ENTROPY * table_pitch, log1p(student.rest) + student.moment * student.top_prob, scored)
     tl.store(table + row.FORMED_SCALE * table_pitch, unit * factor, scored)
 
 
 def score_divergence(student: Block, teacher: Block, beta: float, table: Tensor, gradient: Tensor | None) -> None:
     kind = FORWARD_KL if beta == 0 else REVERSE_KL if beta == 1 else MIXTURE
-    models = _project(student, Wanted.ENTROPY | Wanted.TAIL), _project(teacher, Wanted.TAIL)
+    models = _project(student, table, Wanted.ENTROPY | Wanted.TAIL), _project(teacher, table, Wanted.TAIL)
     rows, height = len(student.hidden), rows_per_program(1)
     launch(
         divergence_kernel,
