@@ -101,7 +101,10 @@ class Terms(NamedTuple):
 
 
 class WeightRows(NamedTuple):
-    """`Σ_k entries[i, k] * weight[columns[i, k]]`: what a few columns add to dX. One outside the head is not read."""
+    """`Σ_k entries[i, k] * weight[columns[i, k]]`: what a few columns add to dX.
+
+    A column may lie outside the head where its entry is 0 or NaN.
+    """
 
     entries: Tensor
     weight: Tensor
