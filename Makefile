@@ -26,8 +26,8 @@ lint: $(call installed,lint)
 bench: $(call installed,bench)
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
-build: $(call installed,build)
-	$(BIN)/python tools/build_variants.py $(ARGS)
+build:
+	$(PYTHON) tools/build_variants.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

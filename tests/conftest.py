@@ -92,3 +92,11 @@ def gemms(backend, monkeypatch):
     for module in (_forward, _backward, _head, _divergence):
         count(module, "matmul", lambda out, a, b: a.numel() * b.shape[1] * (b.shape[1] > 1))
     return lambda inputs: sum(counted) / (inputs["hidden"].numel() * len(inputs["weight"]))
+
+
+@pytest.fixture
+def hub():
+    from hub import Hub
+
+    with Hub() as server:
+        yield server

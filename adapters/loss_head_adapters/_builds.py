@@ -1,0 +1,152 @@
+"""Checks and imports one built variant on the disk, or the copy that pip installed. Nothing here makes a request."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import json
+import re
+import sys
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import Literal, NamedTuple
+
+import torch
+
+from . import _packing
+from ._errors import LoadError, describe
+
+FUNCTIONS = ("token_logprobs", "linear_logprobs", "linear_cross_entropy", "linear_jsd")
+
+Source = Literal["snapshot", "hub", "cache", "bundled"]
+
+_import_lock = threading.Lock()
+
+
+class Found(NamedTuple):
+    module: ModuleType
+    source: Source
+    revision: str
+
+
+def is_commit(revision: str) -> bool:
+    return re.fullmatch(r"[0-9a-f]{40}", revision) is not None
+
+
+def abbreviates(revision: str, commit: str) -> bool:
+    return revision == commit or (len(revision) >= 7 and is_commit(commit) and commit.startswith(revision))
+
+
+def torch_backend() -> str:
+    """What this torch was built for, whether or not such a GPU is there."""
+    builds = {"cuda": torch.version.cuda, "rocm": torch.version.hip, "xpu": getattr(torch.version, "xpu", None)}
+    return next((name for name, version in builds.items() if version), "cpu")
+
+
+def variant_in(repo: Path) -> Path:
+    return repo / "build" / f"torch-{torch_backend()}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Build:
+    """A variant whose files match its metadata."""
+
+    folder: Path
+    id: str
+    digests: dict[str, str]
+
+    @classmethod
+    def checked(cls, folder: Path, version: int) -> Build:
+        path = folder / "metadata.json"
+        try:
+            metadata = json.loads(path.read_bytes())
+            build = cls(folder, metadata["id"], dict(metadata["digest"]["files"]))
+            if metadata["name"] != _packing.NAME:
+                raise LoadError(f"{folder} holds the kernel {metadata['name']!r}, not {_packing.NAME}")
+            if metadata["version"] != version:
+                raise LoadError(f"{folder} holds version {metadata['version']} of the kernels, not version {version}")
+            if metadata.get("kernel-depends"):
+                raise LoadError(f"{folder} would fetch code from other repositories")
+            for name, digest in build.digests.items():
+                if _packing.digest_of((folder / name).read_bytes(), metadata["digest"]["algorithm"]) != digest:
+                    raise LoadError(f"{folder / name} was altered")
+        except FileNotFoundError as error:
+            raise LoadError(f"{error.filename} is missing") from error
+        except OSError as error:
+            raise LoadError(f"{error.filename} cannot be read: {error.strerror}") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise LoadError(f"{path} is not a build's metadata with digests ({describe(error)})") from error
+        return build
+
+    def imported(self) -> ModuleType:
+        """Once for each build in a process: a second import would replace the ops of the first."""
+        with _import_lock:
+            try:
+                module = sys.modules.get(self.id) or self._execute()
+            except Exception as error:
+                _forget(self.id)
+                raise LoadError(f"{self.folder} could not be imported ({describe(error)})") from error
+            if vars(module).setdefault("_loaded_digests", self._digests_of(module)) != self.digests:
+                raise LoadError(f"{self.folder} differs from {module.__file__}, which is loaded under the same id")
+        if lacking := [name for name in FUNCTIONS if not hasattr(module, name)]:
+            raise LoadError(f"{self.folder} lacks {', '.join(lacking)}")
+        return module
+
+    def _digests_of(self, module: ModuleType) -> dict[str, str] | None:
+        try:
+            return dict(json.loads((folder_of(module) / "metadata.json").read_bytes())["digest"]["files"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _execute(self) -> ModuleType:
+        try:
+            from kernels import get_loaded_kernels, get_local_kernel  # noqa: F401  Older releases ignore the id.
+        except ImportError:
+            return self._execute_without_kernels()
+        # `kernels` must know the module, or its `get_kernel` would later refuse the same build.
+        return get_local_kernel(self.folder)
+
+    def _execute_without_kernels(self) -> ModuleType:
+        spec = importlib.util.spec_from_file_location(self.id, self.folder / "__init__.py")
+        assert spec is not None
+        assert spec.loader is not None
+        module = sys.modules[self.id] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+
+def _forget(package: str) -> None:
+    for name in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
+        del sys.modules[name]
+
+
+def folder_of(module: ModuleType) -> Path:
+    """Symbolic links stay: in the Hub's cache each file is one."""
+    folder = Path(str(module.__file__)).parent
+    return folder.parent if folder.suffix == ".zip" else folder
+
+
+def bundled_sources() -> dict[str, bytes]:
+    spec = importlib.util.find_spec("loss_head")
+    if spec is None or spec.origin is None:
+        raise LoadError("the package loss_head is not installed beside loss_head_adapters; install loss-head again")
+    return _packing.read_sources(Path(spec.origin).parent)
+
+
+@functools.cache
+def bundled_revision() -> str:
+    return f"bundled-{_packing.fingerprint(bundled_sources())}"
+
+
+def require_bundled_version(version: int) -> None:
+    if version != _packing.VERSION:
+        raise LoadError(f"the bundled copy is version {_packing.VERSION} of the kernels, not version {version}")
+
+
+def open_bundled(version: int) -> Found:
+    require_bundled_version(version)
+    revision = bundled_revision()
+    return Found(importlib.import_module("loss_head"), "bundled", revision)

@@ -1,0 +1,158 @@
+"""Everything that asks the Hub."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from . import _packing
+from ._builds import Build, Found, abbreviates, folder_of, is_commit, open_bundled, torch_backend
+from ._cache import Cache
+from ._deadline import Answer, Deadline, call_before
+from ._errors import LoadError, describe, warn_of_fallback
+from ._sharing import share
+from ._snapshot import Origin, built_files
+
+
+def _is_offline() -> bool:
+    """The client reads its variable once, at import."""
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _ref(version: int, revision: str | None) -> str:
+    return revision or f"v{version}"
+
+
+def _get_kernel(repo_id: str, version: int, revision: str | None) -> str:
+    """Returns the commit that it got, or the folder of a build that came from LOCAL_KERNELS."""
+    import kernels
+
+    earlier = kernels.get_loaded_kernels()
+    module = kernels.get_kernel(
+        repo_id,
+        version=version if revision is None else None,
+        revision=revision,
+        backend="cpu" if torch_backend() == "cpu" else None,  # On a Mac it would look for Metal.
+        trust_remote_code=[repo_id],
+    )
+    # Two commits may hold the same build, and then the module is the one that was imported first.
+    for kernel in kernels.get_loaded_kernels():
+        is_new = kernel.module is module and not any(kernel is other for other in earlier)
+        if is_new and kernel.repo_info is not None and is_commit(str(kernel.repo_info.revision)):
+            return str(kernel.repo_info.revision)
+    return str(folder_of(module)) if _is_overridden(repo_id) else folder_of(module).parents[1].name
+
+
+def _is_overridden(repo_id: str) -> bool:
+    return any(entry.startswith(f"{repo_id}=") for entry in os.environ.get("LOCAL_KERNELS", "").split(":"))
+
+
+def _require_kernels() -> None:
+    try:
+        from kernels import get_kernel, get_loaded_kernels  # noqa: F401
+    except ImportError as error:
+        raise LoadError(f"that needs `pip install 'kernels>=0.16'` ({describe(error)})") from error
+
+
+def _open_override(repo_id: str, version: int) -> Found:
+    _require_kernels()
+    folder = Path(_get_kernel(repo_id, version, None))
+    module = Build.checked(folder, version).imported()
+    return Found(module, "hub", f"local-{_packing.fingerprint(_packing.read_sources(folder))}")
+
+
+def _fetch(repo_id: str, version: int, revision: str | None, timeout: float) -> Found:
+    """What was asked for, and nothing else."""
+    started, deadline, ref = time.time(), Deadline(timeout), _ref(version, revision)
+    if _is_overridden(repo_id):
+        return _open_override(repo_id, version)
+    try:
+        cache = Cache.of(repo_id)
+    except ImportError:
+        _require_kernels()
+        raise
+    cached = next(cache.whole(ref, version), None)
+    if cached is not None and (abbreviates(ref, cached[0]) or _is_offline()):
+        return Found(cached[1].imported(), "cache", cached[0])
+    if _is_offline():
+        raise LoadError(f"HF_HUB_OFFLINE is set, and {cache.folder} holds no whole copy")
+    _require_kernels()
+
+    def ask() -> Answer:
+        if cached is not None:
+            cache.remember(ref, cached[0], replace=False)
+        return call_before(deadline, lambda: _get_kernel(repo_id, version, revision))
+
+    commit, failure = share(cache.shared_record(ref), started, deadline, ask)
+    if commit is None:
+        raise LoadError(failure)
+    if is_commit(ref) and commit != ref:
+        raise LoadError(f"`kernels` gave commit {commit} instead")
+    try:
+        build = cache.build(commit, version)
+    except LoadError as error:
+        raise LoadError(f"{error}; deleting {cache.folder} makes the next start download it again") from error
+    found = Found(build.imported(), "hub", commit)
+    cache.remember(ref, commit)
+    return found
+
+
+def _from_cache(repo_id: str, version: int, revision: str | None) -> Found | None:
+    with contextlib.suppress(ImportError):
+        for commit, build in Cache.of(repo_id).whole(_ref(version, revision), version):
+            with contextlib.suppress(LoadError):
+                return Found(build.imported(), "cache", commit)
+    return None
+
+
+def open_repo(repo_id: str, version: int, revision: str | None, timeout: float, strict: bool) -> Found:
+    try:
+        return _fetch(repo_id, version, revision, timeout)
+    except Exception as error:
+        problem = f"{repo_id} at {_ref(version, revision)} could not be had from the Hub: {describe(error)}"
+        if strict:
+            raise LoadError(f"{problem}. strict=True allows no other copy") from error
+    try:
+        found = _from_cache(repo_id, version, revision) or open_bundled(version)
+    except LoadError as error:
+        raise LoadError(f"{problem}. It is not cached, and {error}") from None
+    copy = "the cached" if found.source == "cache" else "the bundled"
+    warn_of_fallback(f"{problem}. loss-head is using {copy} copy instead, revision {found.revision}")
+    return found
+
+
+def _download_every_variant(cache: Cache, ref: str, version: int) -> str:
+    """The machine that makes a snapshot seldom has the GPU of those that use it. No code is run."""
+    from huggingface_hub import HfApi
+
+    api, repo_id = HfApi(), cache.repo_id
+    # `snapshot_download` answers from the cache when the Hub fails. These two do not.
+    commit = str(api.repo_info(repo_id, repo_type="kernel", revision=ref).sha)
+    listed = {entry.path for entry in api.list_repo_tree(repo_id, "build", repo_type="kernel", revision=commit)}
+    variants = [name for backend in _packing.BACKENDS if (name := f"build/torch-{backend}") in listed]
+    if not variants:
+        raise LoadError(f"commit {commit} holds no build of the kernels")
+    patterns = [f"{variant}/*" for variant in variants]
+    api.snapshot_download(repo_id, repo_type="kernel", revision=commit, allow_patterns=patterns, cache_dir=cache.root)
+    for variant in variants:
+        Build.checked(cache.repo(commit) / variant, version)
+    return commit
+
+
+def repo_files(repo_id: str, version: int, revision: str | None, timeout: float) -> tuple[Origin, dict[str, bytes]]:
+    """For a snapshot."""
+    ref = _ref(version, revision)
+    try:
+        _require_kernels()
+        cache = Cache.of(repo_id)
+        commit, failure = call_before(Deadline(timeout), lambda: _download_every_variant(cache, ref, version))
+        if commit is None:
+            raise LoadError(failure)
+    except LoadError as error:
+        raise LoadError(f"{repo_id} at {ref} could not be had from the Hub: {error}") from error
+    files = {name: path.read_bytes() for name, path in built_files(cache.repo(commit)).items()}
+    return Origin(version, commit, repo_id, None if abbreviates(ref, commit) else ref), files

@@ -1,0 +1,117 @@
+"""`load`: checks its arguments and chooses where the kernels come from."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ._builds import Found, bundled_revision, open_bundled
+from ._errors import LoadError
+from ._hub import open_repo
+from ._loaded import Loaded
+from ._snapshot import open_snapshot
+
+
+def load(
+    repo_id: str | None = None,
+    *,
+    version: int = 1,
+    revision: str | None = None,
+    snapshot: str | os.PathLike[str] | None = None,
+    timeout: float = 10.0,
+    warm_up: bool = True,
+    strict: bool = False,
+) -> Loaded:
+    """The kernels, from a snapshot if one is named, else from the repository if one is named, else the bundled copy.
+
+    It makes no collective, so any subset of a job's ranks may call it.
+
+    Args:
+        repo_id: A Hub repository, "org/name", whose code you trust. The default is `LOSS_HEAD_REPO`.
+        version: The kernels' API version.
+        revision: A commit, branch or tag of the repository, or the `revision` of another `Loaded`.
+        snapshot: A folder from `loss-head snapshot`. The default is `LOSS_HEAD_SNAPSHOT`.
+        timeout: Seconds to wait for the Hub, before taking its cache or the bundled copy with a warning.
+        warm_up: Run the Triton kernels now, and take the torch backend with a warning if they fail or are wrong.
+        strict: Raise instead of either fallback.
+
+    Raises:
+        LoadError: A snapshot is missing, altered or not the one asked for; no copy has `version`; or `strict` forbids
+            a fallback.
+    """
+    for name, flag in (("warm_up", warm_up), ("strict", strict)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    request = Request(
+        check_repo_id("repo_id", repo_id) or check_repo_id("LOSS_HEAD_REPO", os.environ.get("LOSS_HEAD_REPO") or None),
+        check_version(version),
+        check_revision(revision),
+        _check_snapshot((os.environ.get("LOSS_HEAD_SNAPSHOT") or None) if snapshot is None else snapshot),
+        check_timeout(timeout),
+    )
+    found = request.find(strict)
+    return Loaded(found, request._replace(revision=found.revision).find, strict, warm_up)
+
+
+class Request(NamedTuple):
+    repo_id: str | None
+    version: int
+    revision: str | None
+    snapshot: Path | None
+    timeout: float
+
+    def find(self, strict: bool) -> Found:
+        if self.snapshot is not None:
+            return open_snapshot(self.snapshot, self.version, self.revision)
+        if self.revision is not None and self.revision.startswith("bundled-"):
+            if self.revision != bundled_revision():
+                raise LoadError(f"the bundled copy is revision {bundled_revision()}, not revision {self.revision}")
+            return open_bundled(self.version)
+        if self.repo_id is not None:
+            return open_repo(self.repo_id, self.version, self.revision, self.timeout, strict)
+        if self.revision is not None:
+            raise ValueError(f"revision={self.revision!r} needs a repo_id or a snapshot, and neither was given")
+        return open_bundled(self.version)
+
+
+def check_repo_id(name: str, repo_id: Any) -> str | None:
+    if repo_id is not None and not isinstance(repo_id, str):
+        raise TypeError(f"{name} must be a string such as 'org/loss-head', got {repo_id!r}. A folder goes in snapshot=")
+    if repo_id is not None and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo_id, re.ASCII):
+        raise ValueError(f"{name} must name a Hub repository, such as 'org/loss-head', got {repo_id!r}")
+    return repo_id
+
+
+def check_version(version: Any) -> int:
+    if isinstance(version, bool) or not isinstance(version, int):
+        raise TypeError(f"version must be an integer, got {version!r}")
+    if version < 0:
+        raise ValueError(f"version must not be negative, got {version}")
+    return version
+
+
+def check_revision(revision: Any) -> str | None:
+    if revision is not None and not isinstance(revision, str):
+        raise TypeError(f"revision must be a string, got {revision!r}")
+    if revision is not None and (".." in revision or not re.fullmatch(r"\w[\w./+-]*", revision)):
+        raise ValueError(f"revision must be a commit, a branch or a tag, got {revision!r}")
+    return revision
+
+
+def check_timeout(timeout: Any) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds, got {timeout!r}")
+    if not float(timeout) > 0:
+        raise ValueError(f"timeout must be over 0 seconds, got {timeout}")
+    return float(timeout)
+
+
+def _check_snapshot(snapshot: Any) -> Path | None:
+    if snapshot is not None and not isinstance(snapshot, (str, os.PathLike)):
+        raise TypeError(f"snapshot must be the path of a folder, got {snapshot!r}")
+    if snapshot == "":
+        raise ValueError("snapshot must be the path of a folder, got ''")
+    return None if snapshot is None else Path(snapshot).expanduser().resolve()

@@ -1,0 +1,147 @@
+"""What `load` returns: the functions, bound to the backend that works."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+
+from ._builds import FUNCTIONS, Found, Source
+from ._device import current_device, device_type, expects_triton
+from ._errors import LoadError, warn_of_fallback
+from ._rehearsal import Model, rehearsal_for, self_check
+from ._warm_up import check_options, triton_fault
+
+
+class Kernels:
+    """The four functions of `loss_head`. Their `backend="auto"` follows a later fallback too."""
+
+    def __init__(self, module: ModuleType, owner: Loaded) -> None:
+        self._module, self._owner, self._auto = module, owner, "torch"
+
+    def _backend(self, name: str) -> str:
+        return self._auto if name == "auto" else name
+
+    def token_logprobs(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
+        return self._module.token_logprobs(*args, backend=self._backend(backend), **options)
+
+    def linear_logprobs(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
+        return self._module.linear_logprobs(*args, backend=self._backend(backend), **options)
+
+    def linear_cross_entropy(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
+        return self._module.linear_cross_entropy(*args, backend=self._backend(backend), **options)
+
+    def linear_jsd(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
+        return self._module.linear_jsd(*args, backend=self._backend(backend), **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._owner, "kernels")
+
+
+class Loaded:
+    """Made by `load`. A copy is the same object, and a pickle loads the same revision where it is opened."""
+
+    def __init__(self, found: Found, find_again: Callable[[bool], Found], strict: bool, warm_up: bool) -> None:
+        self._found, self._find_again, self._strict, self._checked = found, find_again, strict, warm_up
+        self._kernels = Kernels(found.module, self)
+        if not expects_triton():
+            return
+        # On a GPU, "auto" also serves the odd call with CPU tensors.
+        self._kernels._auto = "triton" if strict or device_type() == "cpu" else "auto"
+        if importlib.util.find_spec("triton") is None:
+            self._fall_back("Triton is not installed")
+        elif warm_up:
+            self._fall_back(triton_fault(found.module, self_check(), current_device()))
+
+    @property
+    def kernels(self) -> Kernels:
+        """`token_logprobs`, `linear_logprobs`, `linear_cross_entropy` and `linear_jsd`."""
+        return self._kernels
+
+    @property
+    def source(self) -> Source:
+        return self._found.source
+
+    @property
+    def revision(self) -> str:
+        """A Hub commit, or for the bundled copy "bundled-" and a digest of its source."""
+        return self._found.revision
+
+    @property
+    def backend(self) -> Literal["triton", "torch"]:
+        return "torch" if self._kernels._auto == "torch" else "triton"
+
+    def warm_up(
+        self,
+        hidden_size: int,
+        vocab_size: int,
+        dtype: torch.dtype = torch.bfloat16,
+        *,
+        functions: Iterable[str] = FUNCTIONS,
+        bias: bool = False,
+        frozen: bool = False,
+        padded_vocab_size: int | None = None,
+        teacher_hidden_size: int | None = None,
+        teacher_dtype: torch.dtype | None = None,
+        teacher_bias: bool = False,
+        ids: int = 0,
+        support: int = 0,
+        differentiate: Iterable[str] = (),
+        **options: Any,
+    ) -> None:
+        """Compiles all that a model's steps will launch, at any token count, and checks it as `load` does.
+
+        Args:
+            dtype: That of the GEMMs: autocast's, if it will be on. For `token_logprobs`, that of the logits.
+            functions: The names of those that will be called.
+            bias: The head has one.
+            frozen: The head gets no gradient, as under LoRA.
+            padded_vocab_size: The head's rows, if they are more than `vocab_size`.
+            teacher_hidden_size: For `linear_jsd`, as are the next two. The default is the student's.
+            ids: How many `ids` a token will have.
+            support: The width of `support`.
+            differentiate: "entropy" or "logsumexp", if the loss will depend on them.
+            options: Keywords of the calls, such as `softcap`, `outputs` or `beta`. Each goes to the functions that
+                take it.
+        """
+        model = Model(
+            *(hidden_size, vocab_size, dtype, bias, frozen),
+            padded_vocab_size=vocab_size if padded_vocab_size is None else padded_vocab_size,
+            teacher_hidden_size=hidden_size if teacher_hidden_size is None else teacher_hidden_size,
+            teacher_dtype=dtype if teacher_dtype is None else teacher_dtype,
+            teacher_bias=teacher_bias,
+            ids=ids,
+            support=support,
+        )
+        rehearsal = rehearsal_for(self._found.module, model, functions, differentiate, options)
+        check_options(self._found.module, rehearsal)
+        if self.backend == "triton":
+            self._fall_back(triton_fault(self._found.module, rehearsal, current_device()))
+
+    def _fall_back(self, fault: str | None) -> None:
+        if fault is None:
+            return
+        if self._strict:
+            raise LoadError(f"Triton cannot serve: {fault}. strict=True does not allow the torch backend")
+        self._kernels._auto = "torch"
+        warn_of_fallback(f"loss-head is using its slower torch backend: {fault}. `loss-head doctor` may say more")
+
+    def __repr__(self) -> str:
+        return f"Loaded(source={self.source!r}, revision={self.revision!r}, backend={self.backend!r})"
+
+    def __copy__(self) -> Loaded:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Loaded:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Hub module has no name by which another process could import it."""
+        return _load_again, (self._find_again, self._strict, self._checked)
+
+
+def _load_again(find: Callable[[bool], Found], strict: bool, warm_up: bool) -> Loaded:
+    return Loaded(find(strict), find, strict, warm_up)

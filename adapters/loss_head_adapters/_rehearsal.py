@@ -1,0 +1,181 @@
+"""The calls that launch every kernel which a model's steps can, and random inputs for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._builds import FUNCTIONS
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_LOGIT_SPREAD = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    hidden_size: int
+    vocab_size: int
+    dtype: torch.dtype
+    bias: bool
+    frozen: bool
+    padded_vocab_size: int
+    teacher_hidden_size: int
+    teacher_dtype: torch.dtype
+    teacher_bias: bool
+    ids: int
+    support: int
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type == "bool" and not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, got {value!r}")
+            if field.type == "torch.dtype" and value not in _DTYPES:
+                raise TypeError(f"{name} must be torch.bfloat16, torch.float16 or torch.float32, got {value!r}")
+            if field.type == "int":
+                least = {"ids": 0, "support": 0, "padded_vocab_size": self.vocab_size}.get(name, 1)
+                if isinstance(value, bool) or not isinstance(value, int):
+                    raise TypeError(f"{name} must be an integer, got {value!r}")
+                if value < least:
+                    raise ValueError(f"{name} must be at least {least}, got {value}")
+
+    @property
+    def tokens(self) -> int:
+        """Enough to overflow `budgets`, which round up to one tile."""
+        return 200 + 2**16 // max(self.vocab_size, 64)
+
+    @property
+    def budgets(self) -> tuple[float, ...]:
+        """They stand in for longer batches: all is kept; whole rows fit in chunks; only blocks of columns fit."""
+        row_bytes = (self.vocab_size + 64) * self.dtype.itemsize * 8 // 7
+        return math.inf, 160 * row_bytes, 64 * row_bytes
+
+
+class Call(NamedTuple):
+    function: str
+    differentiated: tuple[str, ...]  # fields of the result; none for a call under no_grad
+    options: Mapping[str, Any]
+    budgets: tuple[float, ...] = (math.inf,)
+
+
+class Rehearsal(NamedTuple):
+    model: Model
+    calls: list[Call]
+    tokens: int
+
+
+def _names(name: str, given: Any, known: tuple[str, ...]) -> tuple[str, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(f"{name} must be a list of names from {known}, got {given!r}")
+    names = tuple(given)
+    if unknown := [entry for entry in names if entry not in known]:
+        raise ValueError(f"{name} may name {known}, got {unknown[0]!r}")
+    return names
+
+
+def _keywords(function: Any) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY} - {"backend"}
+
+
+def rehearsal_for(
+    module: ModuleType, model: Model, functions: Any, differentiate: Any, options: Mapping[str, Any]
+) -> Rehearsal:
+    functions = _names("functions", functions, FUNCTIONS)
+    differentiate = _names("differentiate", differentiate, ("entropy", "logsumexp"))
+    if not functions:
+        raise ValueError(f"functions must name at least one of {FUNCTIONS}")
+    keywords = {name: _keywords(getattr(module, name)) for name in functions}
+    if unknown := sorted(set(options).difference(*keywords.values())):
+        raise TypeError(f"warm_up got the option {unknown[0]!r}, which it cannot pass to any of {tuple(keywords)}")
+
+    calls = []
+    for function, taken in keywords.items():
+        own = {name: value for name, value in options.items() if name in taken}
+        losses: list[tuple[str, ...]] = [("loss",)]
+        if function.endswith("logprobs"):
+            losses = [("logprobs", *differentiate), ("logprobs", "id_logprobs", *differentiate)][: 1 + bool(model.ids)]
+            own.setdefault("outputs", tuple({"entropy", *differentiate}))
+        budgets = model.budgets if "memory_budget" in taken else (math.inf,)
+        calls += [*(Call(function, loss, own, budgets) for loss in losses), Call(function, (), own)]
+    return Rehearsal(model, calls, model.tokens)
+
+
+def self_check() -> Rehearsal:
+    """One forward and backward of each function. The sizes are aligned, so that most models reuse its kernels."""
+    model = Model(64, 1040, torch.bfloat16, False, False, 1040, 64, torch.bfloat16, False, 0, 0)
+    calls = [Call(name, ("logprobs" if name.endswith("logprobs") else "loss",), {}) for name in FUNCTIONS]
+    return Rehearsal(model, calls, 48)
+
+
+class Inputs:
+    """Drawn when first needed, from a generator of their own."""
+
+    def __init__(self, model: Model, tokens: int, device: torch.device) -> None:
+        self.model, self.tokens, self.device = model, tokens, device
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def _normal(self, *shape: int, dtype: torch.dtype, spread: float = 1.0) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device).normal_(0, spread, generator=self._generator)
+
+    def _head(self, width: int, dtype: torch.dtype, bias: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        rows = self.model.padded_vocab_size
+        hidden = self._normal(self.tokens, width, dtype=dtype)
+        weight = self._normal(rows, width, dtype=dtype, spread=_LOGIT_SPREAD / math.sqrt(width))
+        return hidden, weight, self._normal(rows, dtype=dtype) if bias else None
+
+    @functools.cached_property
+    def student(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self._head(self.model.hidden_size, self.model.dtype, self.model.bias)
+
+    @functools.cached_property
+    def teacher(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self._head(self.model.teacher_hidden_size, self.model.teacher_dtype, self.model.teacher_bias)
+
+    @functools.cached_property
+    def logits(self) -> Tensor:
+        return self._normal(self.tokens, self.model.padded_vocab_size, dtype=self.model.dtype, spread=_LOGIT_SPREAD)
+
+    @functools.cached_property
+    def columns(self) -> Tensor:
+        """`[tokens, K]`: the labels are its first column, and `ids` and `support` its first few."""
+        shape = (self.tokens, max(self.model.ids, self.model.support, 1))
+        return torch.randint(self.model.vocab_size, shape, generator=self._generator, device=self.device)
+
+    @property
+    def scored(self) -> Tensor:
+        return torch.arange(self.tokens, device=self.device) % 16 != 1
+
+    def arguments(self, call: Call) -> tuple[list[Tensor], dict[str, Any], dict[str, Tensor]]:
+        """Positional arguments, keywords, and the leaves among them that get a gradient."""
+        model, trains = self.model, bool(call.differentiated)
+        keywords: dict[str, Any] = {"vocab_size": model.vocab_size}
+        leaves: dict[str, Tensor] = {}
+
+        def leaf(name: str, values: Tensor, learns: bool = True) -> Tensor:
+            return leaves.setdefault(name, values.detach().requires_grad_()) if trains and learns else values
+
+        if call.function == "token_logprobs":
+            positional = [leaf("logits", self.logits).clone()]  # `inplace_backward` writes over them.
+        else:
+            hidden, weight, bias = self.student
+            positional = [leaf("hidden", hidden), leaf("weight", weight, not model.frozen)]
+            keywords["bias"] = None if bias is None else leaf("bias", bias, not model.frozen)
+        # The kernels that list the tokens differ without a mask and for int32 labels. The call under no_grad has those.
+        if call.function == "linear_jsd":
+            keywords |= {"mask": self.scored if trains else None, "teacher_bias": self.teacher[2]}
+            return [*positional, *self.teacher[:2]], keywords, leaves
+        if call.function.endswith("logprobs"):
+            widths = {"ids": model.ids, "support": model.support}
+            keywords |= {name: self.columns[:, :width].contiguous() for name, width in widths.items() if width}
+        ignore_index = call.options.get("ignore_index", -100)
+        labels = torch.where(self.scored, self.columns[:, 0], ignore_index if isinstance(ignore_index, int) else -100)
+        return [*positional, labels if trains else labels.int()], keywords, leaves

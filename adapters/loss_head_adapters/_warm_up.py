@@ -1,0 +1,95 @@
+"""Runs a rehearsal on Triton, and checks it against the torch backend."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ._errors import describe
+from ._rehearsal import Call, Inputs, Rehearsal
+
+# Of a result's largest entry, or for a value at least of 1. Gradients are rounded to 16 bits at several steps, and
+# values leave room for TF32. A miscompiled kernel is off by far more.
+_VALUE_TOLERANCE = 2e-3
+_GRADIENT_TOLERANCE = 3e-2
+# A tie between logits may fall either way.
+_UNCHECKED = ("is_top1", "accuracy")
+
+
+@contextlib.contextmanager
+def plain_torch(device: torch.device) -> Iterator[None]:
+    """The caller may be under no_grad, inference mode, autocast or another default device."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), device:
+        yield
+
+
+def _run(module: ModuleType, call: Call, inputs: Inputs, **overrides: object) -> dict[str, Tensor]:
+    positional, keywords, leaves = inputs.arguments(call)
+    result = getattr(module, call.function)(*positional, **{**keywords, **call.options, **overrides})
+    values = {name: value for name, value in vars(result).items() if value is not None and name not in _UNCHECKED}
+    if lacking := [name for name in call.differentiated if name not in values]:
+        raise ValueError(f"differentiate names {lacking[0]!r}, so outputs must name it too")
+    if leaves:
+        scores = [values[name] for name in call.differentiated]
+        gradients = torch.autograd.grad(scores, list(leaves.values()), [torch.ones_like(score) for score in scores])
+        for name, gradient in zip(leaves, gradients):
+            # Two whole gradients of a large head would take gigabytes.
+            values[f"gradient of {name}"] = gradient[inputs.columns[:, 0]] if name == "weight" else gradient
+    return {name: value.detach() for name, value in values.items()}
+
+
+def check_options(module: ModuleType, rehearsal: Rehearsal) -> None:
+    """The functions name a bad option themselves, here on a tiny head. It must not pass for a fault of Triton's."""
+    sizes = {"hidden_size": 1, "teacher_hidden_size": 1, "vocab_size": 2, "padded_vocab_size": 2}
+    device = torch.device("cpu")
+    with plain_torch(device):
+        inputs = Inputs(dataclasses.replace(rehearsal.model, **sizes), 2, device)  # type: ignore[arg-type]
+        for call in rehearsal.calls:
+            _run(module, call, inputs, backend="torch")
+
+
+def _difference(results: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    for name, wanted in expected.items():
+        got, reference = results[name].float(), wanted.float()
+        size = reference.nan_to_num(0, 0, 0).abs().max().item()
+        allowed = _VALUE_TOLERANCE * max(size, 1)
+        if name.startswith("gradient"):
+            # The sums of a saturated softmax cancel to noise.
+            allowed = _GRADIENT_TOLERANCE * size + 1e-6
+        error = torch.where(got == reference, 0, got - reference).abs().max().item()
+        if not error <= allowed:
+            return f"its {name} is off the torch backend's by {error:.2g}, where {allowed:.2g} is allowed"
+    return None
+
+
+def _fault_of(module: ModuleType, call: Call, inputs: Inputs) -> str | None:
+    budgets = [{} if call.function == "token_logprobs" else {"memory_budget": budget} for budget in call.budgets]
+    expected = _run(module, call, inputs, backend="torch", **budgets[0])
+    for budget in budgets:
+        for may_retry in (True, False):
+            try:
+                fault = _difference(_run(module, call, inputs, backend="triton", **budget), expected)
+                break
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                # On a network disk, another rank may replace a file of Triton's cache while it is being read.
+                if not (may_retry and isinstance(error, OSError) and error.errno == errno.ESTALE):
+                    return f"{call.function} failed on {inputs.device} ({describe(error)})"
+        if fault is not None:
+            return f"{call.function} is wrong on {inputs.device}: {fault}"
+    return None
+
+
+def triton_fault(module: ModuleType, rehearsal: Rehearsal, device: torch.device) -> str | None:
+    """Why Triton cannot serve these calls, if it cannot."""
+    with plain_torch(device):
+        inputs = Inputs(rehearsal.model, rehearsal.tokens, device)
+        faults = (_fault_of(module, call, inputs) for call in rehearsal.calls)
+        return next((fault for fault in faults if fault is not None), None)
