@@ -7,7 +7,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil test lint bench build
+.PHONY: demo distil test lint lint-publishing bench build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -22,6 +22,11 @@ lint: $(call installed,lint)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# These two programs are not from pip.
+lint-publishing:
+	actionlint .github/workflows/*.yml
+	nix-instantiate --store dummy:// --parse flake.nix > /dev/null
 
 bench: $(call installed,bench)
 	$(BIN)/python benchmarks/race.py $(ARGS)

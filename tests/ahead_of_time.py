@@ -44,7 +44,8 @@ def compile_instead_of_launching(target, family):
 
     def compile_only(kernel, *args, grid, warmup, **options):
         binary = run(kernel, *args, grid=grid, warmup=True, **options)
-        compiled[binary.hash] = binary
+        if binary is not None:  # `first_steps` skips the compiler.
+            compiled[binary.hash] = binary
 
     driver = SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target

@@ -4,21 +4,40 @@ import os
 import pytest
 import torch
 
-import build_variants
-
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-build_variants.write_source_ops()
+for variable in ("LOSS_HEAD_REPO", "LOSS_HEAD_SNAPSHOT"):
+    os.environ.pop(variable, None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
-def pytest_configure():
-    """The interpreter patches all of `triton.language` again at each nested call, which is half of its time."""
-    if HAS_GPU or not HAS_TRITON:
+def is_kernels_ci(config):
+    """kernel-builder's run has the tests and a build, but not this project or its settings."""
+    return config.option.markexpr == "kernels_ci"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels_ci: tests a Hub build, and runs only under `-m kernels_ci`")
+    if is_kernels_ci(config):
         return
+    import build_variants
+
+    build_variants.write_source_ops()
+    if HAS_TRITON and not HAS_GPU:
+        speed_up_the_interpreter()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.suffix == ".py" and (collection_path.name == "test_kernels_ci.py") != is_kernels_ci(config):
+        return True
+    return None
+
+
+def speed_up_the_interpreter():
+    """It patches all of `triton.language` again at each nested call, which is half of its time."""
     from triton.runtime import interpreter
 
     patch, patched = interpreter._patch_lang, set()

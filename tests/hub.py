@@ -13,9 +13,13 @@ from build_variants import PACKAGE, packing
 REPO = "org/loss-head"
 
 
-def build(mark="", backends=packing.BACKENDS, **metadata):
-    """A repository's files. `mark` is appended to the package, and makes it another build."""
+def build(mark="", backends=packing.BACKENDS, edit=None, **metadata):
+    """A repository's files. `mark` is appended to the package, and `edit` is a file, a text in it and a new text."""
     sources = packing.read_sources(PACKAGE)
+    if edit is not None:
+        name, old, new = edit
+        assert sources[name].count(old.encode()) == 1
+        sources[name] = sources[name].replace(old.encode(), new.encode())
     sources["__init__.py"] += mark.encode()
     files = {}
     for backend in backends:

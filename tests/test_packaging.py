@@ -1,65 +1,23 @@
-"""The Hub build, the wheel, and life without Triton. Each runs in a process of its own, as a user's would."""
+"""The local build, the installed package, and life without Triton. Each runs in a process of its own."""
 
-import ast
-import os
+import json
+import shutil
 import subprocess
 import sys
-import zipfile
+import venv
+from pathlib import Path
 
 import pytest
 
 import build_variants
-from build_variants import PACKAGE, ROOT
-
-PRELUDE = """
-import torch
-device = "cuda" if torch.cuda.is_available() else "cpu"
-hidden, weight = (torch.randn(rows, 16, device=device, requires_grad=True) for rows in (5, 40))
-labels = torch.arange(5, device=device)
-expected = torch.nn.functional.cross_entropy(hidden.double() @ weight.double().T, labels)
-expected_gradient, = torch.autograd.grad(expected, weight)
-
-def check(function, **options):
-    loss = function(hidden, weight, labels, **options).loss
-    torch.testing.assert_close(loss, expected.float())
-    torch.testing.assert_close(torch.autograd.grad(loss, weight)[0], expected_gradient)
-"""
-
-
-def run(code, folder, **variables):
-    environment = {name: value for name, value in (os.environ | variables).items() if value is not None}
-    process = subprocess.run(
-        [sys.executable, "-c", PRELUDE + code], cwd=folder, env=environment, capture_output=True, text=True
-    )
-    assert process.returncode == 0, process.stderr[-4000:]
-    return process.stdout
-
-
-def test_get_kernel_loads_the_build_beside_the_source(tmp_path):
-    pytest.importorskip("kernels")
-    pytest.importorskip("triton")
-    variants = build_variants.build_variants(tmp_path)
-    assert [path.name for path in variants] == ["torch-cpu", "torch-cuda", "torch-rocm", "torch-xpu"]
-    code = """
-import kernels, loss_head
-hub = kernels.get_kernel("org/loss-head", version=1, trust_remote_code=["org/loss-head"])
-assert hub.__all__ == loss_head.__all__
-for module in (hub, loss_head):
-    for backend in ("torch", "triton"):
-        check(module.linear_cross_entropy, backend=backend)
-check(torch.compile(hub.linear_cross_entropy, fullgraph=True, backend="aot_eager"))
-print(hub.__file__)
-"""
-    variables = {"LOCAL_KERNELS": f"org/loss-head={tmp_path}", "HF_HUB_OFFLINE": "1"}
-    assert str(tmp_path) in run(code, PACKAGE.parent, **variables)
-
-
-def test_build_toml_parses():
-    assert pytest.importorskip("kernels._rust").Build.open(ROOT) is not None
+from build_variants import ROOT
+from processes import PRELUDE, environment, run
 
 
 def test_a_build_replaces_only_builds(tmp_path):
-    stale = build_variants.build_variants(tmp_path)[0] / "stale.py"
+    variants = build_variants.build_variants(tmp_path)
+    assert [path.name for path in variants] == ["torch-cpu", "torch-cuda", "torch-rocm", "torch-xpu"]
+    stale = variants[0] / "stale.py"
     stale.touch()
     build_variants.build_variants(tmp_path)
     assert not stale.exists()
@@ -69,29 +27,58 @@ def test_a_build_replaces_only_builds(tmp_path):
     assert (stale.parent / "__init__.py").exists()
 
 
-def test_the_package_keeps_to_the_hubs_rules():
-    imported = set()
-    for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"), feature_version=(3, 9))):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.level == 0:
-                imported.add(node.module.partition(".")[0])
-    assert imported - sys.stdlib_module_names == {"torch", "triton"}
+def committed_copy(folder):
+    """A repository of what git would take from this tree, so without the generated _ops.py."""
+    ignored = shutil.ignore_patterns("__pycache__", "_ops.py")
+    for name in ("torch-ext", "adapters", "tools"):
+        shutil.copytree(ROOT / name, folder / name, ignore=ignored)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    for command in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
+        subprocess.run(["git", *command.split()], cwd=folder, check=True)
+    return folder
 
 
-def test_the_wheel_works(tmp_path):
-    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
-    (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
-    zipfile.ZipFile(wheel).extractall(tmp_path)
-    assert str(tmp_path) in run(
-        "import loss_head\ncheck(loss_head.linear_cross_entropy)\nprint(loss_head.__file__)", tmp_path
-    )
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_install_works_from_another_folder(tmp_path, route):
+    pytest.importorskip("hatchling")
+    if shutil.which("git") is None:
+        pytest.skip("git is not installed")
+    source, home = committed_copy(tmp_path / "source"), tmp_path / "env"
+    # The new environment borrows torch, pip and hatchling. Their folder's .pth files, and so this project, stay out.
+    venv.create(home, symlinks=True)
+    borrowed = [path for path in sys.path if "site-packages" in path or not Path(path).resolve().is_relative_to(ROOT)]
+    next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text("\n".join(borrowed))
 
+    def call(program, *arguments):
+        variables = environment(tmp_path, PYTHONPATH=None, TRITON_INTERPRET=None)
+        command = [home / "bin" / program, *arguments]
+        process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert process.returncode == 0, process.stderr[-4000:]
+        return process.stdout
 
-def test_without_triton():
+    offline, wanted = ["--no-deps", "--no-index", "--no-build-isolation"], f"git+{source.as_uri()}"
+    if route == "wheel":
+        call("python", "-m", "pip", "wheel", *offline, source)
+        (wanted,) = tmp_path.glob("*.whl")
+    call("python", "-m", "pip", "install", "--ignore-installed", *offline, wanted)
+    shutil.rmtree(source)
+
+    call("loss-head", "snapshot", "pinned")
     code = """
-import sys, warnings, pytest
+for snapshot in (None, "pinned"):
+    report(snapshot=snapshot, strict=True)
+    check(loaded.kernels.linear_cross_entropy)
+import loss_head, loss_head_adapters
+assert all(module.__file__.startswith(sys.prefix) for module in (loss_head, loss_head_adapters))
+"""
+    bundled, pinned = map(json.loads, call("python", "-c", PRELUDE + code).splitlines())
+    assert (bundled["source"], pinned["source"], pinned["revision"]) == ("bundled", "snapshot", bundled["revision"])
+
+
+def test_without_triton(tmp_path):
+    code = """
+import pytest
 sys.modules["triton"] = None
 import loss_head
 with warnings.catch_warnings(record=True) as caught:
@@ -102,10 +89,10 @@ with pytest.raises(ValueError, match="backend='triton'.*could not be imported"):
 with pytest.warns(RuntimeWarning, match="slower torch backend on cuda"):
     loss_head._backend.choose_backend("auto", torch.device("cuda"))
 """
-    assert run(code, PACKAGE.parent).strip() == "True"
+    assert run(code, tmp_path).strip() == "True"
 
 
-def test_triton_on_the_cpu_needs_the_interpreter():
+def test_triton_on_the_cpu_needs_the_interpreter(tmp_path):
     pytest.importorskip("triton")
     code = """
 import loss_head
@@ -114,4 +101,4 @@ try:
 except ValueError as error:
     print(error)
 """
-    assert "TRITON_INTERPRET=1" in run(code, PACKAGE.parent, TRITON_INTERPRET=None)
+    assert "TRITON_INTERPRET=1" in run(code, tmp_path, TRITON_INTERPRET=None)

@@ -100,13 +100,23 @@ def rehearsal_for(
     calls = []
     for function, taken in keywords.items():
         own = {name: value for name, value in options.items() if name in taken}
-        losses: list[tuple[str, ...]] = [("loss",)]
-        if function.endswith("logprobs"):
-            losses = [("logprobs", *differentiate), ("logprobs", "id_logprobs", *differentiate)][: 1 + bool(model.ids)]
-            own.setdefault("outputs", tuple({"entropy", *differentiate}))
-        budgets = model.budgets if "memory_budget" in taken else (math.inf,)
-        calls += [*(Call(function, loss, own, budgets) for loss in losses), Call(function, (), own)]
+        calls += _calls_of(function, model, differentiate, own)
     return Rehearsal(model, calls, model.tokens)
+
+
+def _calls_of(function: str, model: Model, differentiate: tuple[str, ...], options: dict[str, Any]) -> list[Call]:
+    given = [] if options.get("memory_budget") is None else [options["memory_budget"]]
+    budgets = (math.inf,) if function == "token_logprobs" else (*model.budgets, *given)
+    if function.endswith("logprobs"):
+        options = {"outputs": tuple({"entropy", *differentiate}), **options}
+        trained = [Call(function, ("logprobs", *differentiate), options, budgets)]
+        if model.ids:
+            trained.append(Call(function, ("logprobs", "id_logprobs", *differentiate), options, budgets))
+    else:
+        # A mean that cannot take token chunks runs as a per-token loss does.
+        per_token = {**options, "reduction": "none", "num_items_in_batch": None}
+        trained = [Call(function, ("loss",), options, budgets), Call(function, ("loss",), per_token, budgets[2:])]
+    return [*trained, Call(function, (), options, budgets)]
 
 
 def self_check() -> Rehearsal:

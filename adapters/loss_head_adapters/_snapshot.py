@@ -42,7 +42,8 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 def built_files(repo: Path) -> dict[str, Path]:
     """All under `build/`, but for the bytecode that Python leaves there."""
     paths = {path.relative_to(repo).as_posix(): path for path in sorted((repo / "build").rglob("*"))}
-    return {name: path for name, path in paths.items() if "__pycache__" not in name.split("/") and not path.is_dir()}
+    files = {name: path for name, path in paths.items() if path.is_symlink() or not path.is_dir()}
+    return {name: path for name, path in files.items() if "__pycache__" not in name.split("/")}
 
 
 def bundled_files(version: int) -> tuple[Origin, dict[str, bytes]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import math
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -12,12 +13,12 @@ import torch
 from torch import Tensor
 
 from ._errors import describe
-from ._rehearsal import Call, Inputs, Rehearsal
+from ._rehearsal import Call, Inputs, Model, Rehearsal
 
-# Of a result's largest entry, or for a value at least of 1. Gradients are rounded to 16 bits at several steps, and
-# values leave room for TF32. A miscompiled kernel is off by far more.
-_VALUE_TOLERANCE = 2e-3
-_GRADIENT_TOLERANCE = 3e-2
+# Of a result's largest entry, or for a value at least of 1. Gradients are rounded to 16 bits at several steps, and FP32
+# operands may be rounded to TF32. A false alarm costs a job its speed, and a miscompiled kernel is off by far more.
+_VALUE_TOLERANCE = 1e-3
+_ROUNDED_TOLERANCE = 4e-2
 # A tie between logits may fall either way.
 _UNCHECKED = ("is_top1", "accuracy")
 
@@ -54,27 +55,38 @@ def check_options(module: ModuleType, rehearsal: Rehearsal) -> None:
             _run(module, call, inputs, backend="torch")
 
 
-def _difference(results: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+def _difference(results: dict[str, Tensor], expected: dict[str, Tensor], model: Model) -> str | None:
+    tolerance = _ROUNDED_TOLERANCE if torch.float32 in (model.dtype, model.teacher_dtype) else _VALUE_TOLERANCE
     for name, wanted in expected.items():
         got, reference = results[name].float(), wanted.float()
         size = reference.nan_to_num(0, 0, 0).abs().max().item()
-        allowed = _VALUE_TOLERANCE * max(size, 1)
+        allowed = tolerance * max(size, 1)
         if name.startswith("gradient"):
-            # The sums of a saturated softmax cancel to noise.
-            allowed = _GRADIENT_TOLERANCE * size + 1e-6
+            allowed = _ROUNDED_TOLERANCE * size + 1e-6  # The smallest are subnormal in fp16.
         error = torch.where(got == reference, 0, got - reference).abs().max().item()
         if not error <= allowed:
             return f"its {name} is off the torch backend's by {error:.2g}, where {allowed:.2g} is allowed"
     return None
 
 
+def _tempered(call: Call) -> Call:
+    """The values of these options choose no kernel, and extreme ones would leave only rounding noise to compare."""
+    options = {name: value for name, value in call.options.items() if not name.endswith(("temperature", "logit_scale"))}
+    caps = {name: 30.0 for name, value in options.items() if name.endswith("softcap") and value is not None}
+    return call._replace(options=options | caps)
+
+
 def _fault_of(module: ModuleType, call: Call, inputs: Inputs) -> str | None:
-    budgets = [{} if call.function == "token_logprobs" else {"memory_budget": budget} for budget in call.budgets]
-    expected = _run(module, call, inputs, backend="torch", **budgets[0])
-    for budget in budgets:
+    def under(budget: float) -> dict[str, float]:
+        return {} if call.function == "token_logprobs" else {"memory_budget": budget}
+
+    expected = _run(module, call, inputs, backend="torch", **under(math.inf))
+    for budget in call.budgets:
         for may_retry in (True, False):
             try:
-                fault = _difference(_run(module, call, inputs, backend="triton", **budget), expected)
+                fault = _difference(
+                    _run(module, call, inputs, backend="triton", **under(budget)), expected, inputs.model
+                )
                 break
             except torch.OutOfMemoryError:
                 raise
@@ -91,5 +103,5 @@ def triton_fault(module: ModuleType, rehearsal: Rehearsal, device: torch.device)
     """Why Triton cannot serve these calls, if it cannot."""
     with plain_torch(device):
         inputs = Inputs(rehearsal.model, rehearsal.tokens, device)
-        faults = (_fault_of(module, call, inputs) for call in rehearsal.calls)
+        faults = (_fault_of(module, _tempered(call), inputs) for call in rehearsal.calls)
         return next((fault for fault in faults if fault is not None), None)

@@ -1,0 +1,225 @@
+"""The check of the Triton kernels, the fall back to torch, and warming up for a model."""
+
+import copy
+import errno
+import json
+import pickle
+import random
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import loss_head
+from harness import DEVICE
+from hub import build
+from loss_head_adapters import FallbackWarning, LoadError, _device, _snapshot, load
+from processes import run
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
+
+UNCOMPILABLE = ("_triton/projection.py", "    tl.assume(width > 0)\n", "    tl.static_assert(False, 'no such GPU')\n")
+SMALL = {"hidden_size": 16, "vocab_size": 1024}
+
+
+def snapshot_with(folder, edit):
+    _snapshot.write_snapshot(folder / "edited", _snapshot.Origin(1, "0" * 40), build(edit=edit))
+    return folder / "edited"
+
+
+def check_cross_entropy(function):
+    hidden, weight, labels = torch.randn(5, 16), torch.randn(40, 16), torch.arange(5)
+    expected = torch.nn.functional.cross_entropy(hidden.double() @ weight.double().T, labels)
+    loss = function(hidden.to(DEVICE), weight.to(DEVICE), labels.to(DEVICE)).loss
+    torch.testing.assert_close(loss.cpu(), expected.float())
+
+
+def random_states():
+    return [random.getstate(), *(s.tolist() for s in [torch.get_rng_state(), *torch.cuda.get_rng_state_all()])]
+
+
+def test_loading_runs_triton_and_leaves_the_callers_state_alone(monkeypatch):
+    from loss_head import _triton
+
+    launched, real = [], _triton.score_block
+    monkeypatch.setattr(_triton, "score_block", lambda *args: (launched.append(1), real(*args))[1])
+    before = random_states()
+    with torch.inference_mode(), torch.autocast(DEVICE.type, torch.float16), torch.device("meta"):
+        loaded = load(strict=True)
+        assert torch.is_inference_mode_enabled()
+        assert torch.is_autocast_enabled(DEVICE.type)
+    assert random_states() == before
+    assert (loaded.source, loaded.backend) == ("bundled", "triton")
+    assert launched
+    launched.clear()
+    check_cross_entropy(loaded.kernels.linear_cross_entropy)
+    assert launched
+
+
+def test_a_kernel_that_fails_to_compile(tmp_path):
+    code = """
+report(warm_up=True)
+check(loaded.kernels.linear_cross_entropy)
+check(torch.compile(loaded.kernels.linear_cross_entropy, fullgraph=True, backend="aot_eager"))
+report(warm_up=True, strict=True)
+report()
+"""
+    output = run(code, tmp_path, LOSS_HEAD_SNAPSHOT=snapshot_with(tmp_path, UNCOMPILABLE))
+    fell_back, refused, unchecked = map(json.loads, output.splitlines())
+    assert (fell_back["source"], fell_back["backend"]) == ("snapshot", "torch")
+    (warning,) = [text for text in fell_back["warnings"] if "loss-head" in text]
+    assert "slower torch backend: linear_logprobs failed" in warning
+    assert "linear_logprobs failed" in refused["error"]
+    assert unchecked["backend"] == "triton"
+    assert unchecked["late"] < 2
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (("_triton/logits.py", "(transform.chain, ", "(transform.chain * 1.1, "), "token_logprobs.*gradient of logits"),
+        (("_triton/projection.py", "math.log2(math.e)", "1.4"), "linear_logprobs is wrong"),
+        (("_triton/divergence.py", "(1 - beta, beta)", "(math.nan, beta)"), "linear_jsd is wrong.*nan"),
+    ],
+)
+def test_a_kernel_that_disagrees(tmp_path, edit, message):
+    with pytest.warns(FallbackWarning, match=message) as caught:
+        loaded = load(snapshot=snapshot_with(tmp_path, edit))
+    assert [warning.filename for warning in caught if warning.category is FallbackWarning] == [__file__]
+    assert loaded.backend == "torch"
+    check_cross_entropy(loaded.kernels.linear_cross_entropy)
+
+
+@pytest.mark.parametrize("how", ["missing", "broken"])
+def test_without_triton(tmp_path, how):
+    (tmp_path / "triton.py").write_text("raise ImportError('libtriton is for another Python')")
+    code = f"""
+if {how == "missing"}:
+    sys.modules["triton"] = None
+report(warm_up={how != "missing"})
+check(loaded.kernels.linear_cross_entropy)
+report(warm_up={how != "missing"}, strict=True)
+"""
+    fell_back, refused = map(json.loads, run(code, tmp_path).splitlines())
+    why = "Triton is not installed" if how == "missing" else "libtriton is for another Python"
+    assert fell_back["backend"] == "torch"
+    assert [why in text for text in fell_back["warnings"] if "loss-head" in text] == [True]
+    assert why in refused["error"]
+    assert how == "broken" or max(fell_back["late"], refused["late"]) < 2
+
+
+def test_torch_is_no_fallback_on_the_cpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(_device, "device_type", lambda: "cpu")
+    loaded = load(strict=True)
+    loaded.warm_up(8192, 256000)
+    assert loaded.backend == "torch"
+
+
+def test_a_models_warm_up_checks_its_own_kernels_and_rebinds_the_functions(tmp_path):
+    """Only a softcap reaches this fault, so `load`'s own check would pass."""
+    line = "    tl.assume(width > 0)\n"
+    edit = ("_triton/projection.py", line, f"{line}    tl.static_assert(squash is None)\n")
+    snapshot, before = snapshot_with(tmp_path, edit), random_states()
+    loaded = load(snapshot=snapshot, warm_up=False)
+    function = loaded.kernels.linear_cross_entropy
+    loaded.warm_up(**SMALL, functions=["linear_cross_entropy"], temperature=0.01, z_loss=1e-4, bias=True)
+    assert (loaded.backend, random_states()) == ("triton", before)
+
+    with pytest.raises(LoadError, match="strict=True"):
+        load(snapshot=snapshot, warm_up=False, strict=True).warm_up(**SMALL, functions=["linear_jsd"], softcap=30)
+    with pytest.warns(FallbackWarning, match="linear_cross_entropy failed"):
+        loaded.warm_up(**SMALL, functions=["linear_cross_entropy"], softcap=30)
+    assert loaded.backend == "torch"
+    check_cross_entropy(lambda *args: function(*args, softcap=1e6))
+
+
+def test_warm_up_leaves_nothing_to_compile():
+    process = subprocess.run(
+        [sys.executable, Path(__file__).with_name("first_steps.py")], capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stderr[-4000:]
+    report = json.loads(process.stdout.splitlines()[-1])
+    assert {name: stages["steps"] for name, stages in report.items() if stages["steps"]} == {}
+    assert min(stages["warm-up"] for stages in report.values()) > 0
+
+
+def test_a_stale_cache_file_and_a_full_gpu_are_not_tritons_faults(monkeypatch):
+    from loss_head import _triton
+
+    errors = [torch.OutOfMemoryError("full"), OSError(errno.ESTALE, "Stale file handle")]
+
+    def fail(*_):
+        raise errors.pop()
+
+    monkeypatch.setattr(_triton, "score_logits", fail)
+    loaded = load(warm_up=False)
+    with pytest.raises(torch.OutOfMemoryError):
+        loaded.warm_up(**SMALL, functions=["token_logprobs"])
+    assert loaded.backend == "triton"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"hidden_size": 0}, ValueError, "hidden_size must be at least 1, got 0"),
+        ({"vocab_size": 3.0}, TypeError, "vocab_size must be an integer"),
+        ({"padded_vocab_size": 1000}, ValueError, "padded_vocab_size must be at least 1024"),
+        ({"dtype": "bf16"}, TypeError, "dtype must be torch.bfloat16"),
+        ({"bias": torch.zeros(3)}, TypeError, "bias must be True or False"),
+        ({"functions": "linear_jsd"}, TypeError, "functions must be a list"),
+        ({"functions": []}, ValueError, "functions must name at least one"),
+        ({"functions": ["jsd"]}, ValueError, "functions may name .* got 'jsd'"),
+        ({"functions": ["linear_logprobs"], "beta": 1}, TypeError, "option 'beta'"),
+        ({"backend": "torch"}, TypeError, "option 'backend'"),
+        ({"differentiate": ["entropy"], "outputs": []}, ValueError, "outputs must name it too"),
+        ({"temperature": 0}, ValueError, "temperature"),
+        ({"memory_budget": "1GB"}, TypeError, "memory_budget"),
+    ],
+)
+def test_a_bad_argument_to_warm_up_is_no_fallback(arguments, error, message):
+    loaded = load(warm_up=False)
+    with pytest.raises(error, match=message):
+        loaded.warm_up(**SMALL | arguments)
+    assert loaded.backend == "triton"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"repo_id": "loss-head"}, ValueError, "repo_id must name a Hub repository"),
+        ({"repo_id": "../loss-head"}, ValueError, "repo_id must name a Hub repository"),
+        ({"repo_id": Path("org/loss-head")}, TypeError, "A folder goes in snapshot="),
+        ({"version": "1"}, TypeError, "version must be an integer"),
+        ({"version": 2}, LoadError, "the bundled copy is version 1"),
+        ({"revision": "a/../b"}, ValueError, "revision must be a commit"),
+        ({"revision": "main"}, ValueError, "needs a repo_id or a snapshot"),
+        ({"revision": "bundled-000000000000"}, LoadError, "not revision bundled-000000000000"),
+        ({"snapshot": ""}, ValueError, "snapshot must be the path"),
+        ({"timeout": float("nan")}, ValueError, "timeout must be over 0"),
+        ({"timeout": None}, TypeError, "timeout must be a number"),
+        ({"strict": "no"}, TypeError, "strict must be True or False"),
+    ],
+)
+def test_a_bad_argument_to_load(arguments, error, message):
+    with pytest.raises(error, match=message):
+        load(**arguments)
+
+
+def test_copies_and_pickles():
+    loaded = load(warm_up=False)
+    assert copy.deepcopy(loaded) is copy.copy(loaded) is loaded
+    assert copy.deepcopy(loaded.kernels) is loaded.kernels
+    assert pickle.loads(pickle.dumps(loaded.kernels))._module is loss_head
+
+
+@pytest.mark.parametrize(("initialised", "rank", "index"), [(False, "3", 3), (True, "3", 1), (False, "4", 1)])
+def test_a_rank_that_has_chosen_no_gpu_warms_up_its_own(monkeypatch, initialised, rank, index):
+    gpus = SimpleNamespace(device_count=lambda: 4, is_initialized=lambda: initialised, current_device=lambda: 1)
+    monkeypatch.setattr(_device, "torch", SimpleNamespace(cuda=gpus, device=torch.device))
+    monkeypatch.setenv("LOCAL_RANK", rank)
+    assert _device.current_device() == torch.device("cuda", index)
