@@ -8,12 +8,14 @@ import subprocess
 import sys
 
 import pytest
+from packaging.version import Version
 
 import build_variants
 from hub import REPO, build, closed_port
 from processes import Program, environment, run
 
-pytest.importorskip("kernels")
+KERNELS = Version(pytest.importorskip("kernels").__version__)
+TRUST = [REPO] if Version("0.17") <= KERNELS else True
 
 # For a Hub that answers. The tests share their cores with others.
 PATIENT = {"timeout": 120}
@@ -33,7 +35,7 @@ def test_get_kernel_downloads_a_build_that_works_beside_the_pip_copy(hub, tmp_pa
 import kernels, loss_head, loss_head_adapters, pytest
 with pytest.raises(ValueError, match="trust"):
     kernels.get_kernel({REPO!r}, version=1)
-module = kernels.get_kernel({REPO!r}, version=1, trust_remote_code=[{REPO!r}])
+module = kernels.get_kernel({REPO!r}, version=1, trust_remote_code={TRUST!r})
 assert module.__all__ == loss_head.__all__ and {commit!r} in module.__file__
 loaded = loss_head_adapters.load({REPO!r}, timeout=120, warm_up=False, strict=True)
 assert (loaded.source, loaded.revision) == ("hub", {commit!r})
@@ -93,6 +95,8 @@ def test_a_closed_port(hub, tmp_path):
         assert "the bundled copy is version 1" in program.load(REPO, version=2)["error"]
 
         warm = f"import kernels; kernels.get_kernel({REPO!r}, version=1, trust_remote_code=True)"
+        # Older clients do not record which commit a version was.
+        warm = warm if Version("0.18.3") <= KERNELS else f"report({REPO!r}, timeout=120)"
         run(warm, tmp_path, HF_ENDPOINT=hub.url)
         assert_got(program.load(REPO), "cache", commit, "refused")
         program.run("check(loaded.kernels.linear_cross_entropy)")

@@ -32,12 +32,14 @@ def _get_kernel(repo_id: str, version: int, revision: str | None) -> str:
     import kernels
 
     earlier = kernels.get_loaded_kernels()
+    # Before 0.17 a list trusts nothing, and True covers just this repository: a kernel cannot depend on others.
+    takes_list = tuple(map(int, kernels.__version__.split(".")[:2])) >= (0, 17)
     module = kernels.get_kernel(
         repo_id,
         version=version if revision is None else None,
         revision=revision,
         backend="cpu" if torch_backend() == "cpu" else None,  # On a Mac it would look for Metal.
-        trust_remote_code=[repo_id],
+        trust_remote_code=[repo_id] if takes_list else True,
     )
     # Two commits may hold the same build, and then the module is the one that was imported first.
     for kernel in kernels.get_loaded_kernels():
