@@ -116,7 +116,9 @@ def describe(binary):
 
 
 def main(name):
-    compiled = compile_instead_of_launching(*TARGETS[name])
+    compiled, hooked = compile_instead_of_launching(*TARGETS[name]), []
+    # As in a process that has started vLLM.
+    triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: hooked.append(fn.name)
     for tokens in (8, 500):
         common_calls(tokens)
     common = list(compiled)
@@ -127,7 +129,7 @@ def main(name):
     kernels = [describe(binary) | {"common": key in common} for key, binary in compiled.items()]
     modules = [module for name, module in sys.modules.items() if name.startswith("loss_head._triton.")]
     defined = [name for module in modules for name in vars(module) if name.endswith("_kernel")]
-    print(json.dumps({"kernels": kernels, "recompiled": recompiled, "defined": defined}))
+    print(json.dumps({"kernels": kernels, "recompiled": recompiled, "defined": defined, "hooked": hooked}))
 
 
 if __name__ == "__main__":

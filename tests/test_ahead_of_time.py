@@ -23,6 +23,7 @@ def test_kernels_compile(target):
     assert {kernel["name"] for kernel in report["kernels"]} == set(report["defined"])
     assert [kernel for kernel in report["kernels"] if kernel["shared"] > SHARED_KIB[target] * 1024] == []
     assert report["recompiled"] == []
+    assert "divergence_kernel" in report["hooked"]
     if target == "sm90":
         tuned = [kernel for kernel in report["kernels"] if "overlaps_mmas" in kernel]
         assert len(tuned) >= 5

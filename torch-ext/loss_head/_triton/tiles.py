@@ -6,6 +6,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -79,4 +80,17 @@ def constant(value: int) -> tl.constexpr:
 
 def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
     # Which products fuse into sums varies between a kernel's variants, and their bits must not. Kernels call tl.fma.
-    kernel[(programs,)](*args, enable_fp_fusion=False, **options)
+    options["enable_fp_fusion"] = False
+    try:
+        kernel[(programs,)](*args, **options)
+    except TypeError:
+        # Triton 3.6 cannot describe an epilogue to a compile hook, such as vLLM's, and raises before it launches.
+        runtime = triton.knobs.runtime
+        hooks = runtime.jit_cache_hook, runtime.jit_post_compile_hook
+        if not any(hooks):
+            raise
+        runtime.jit_cache_hook = runtime.jit_post_compile_hook = None
+        try:
+            kernel[(programs,)](*args, **options)
+        finally:
+            runtime.jit_cache_hook, runtime.jit_post_compile_hook = hooks
