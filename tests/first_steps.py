@@ -59,7 +59,8 @@ def take_steps(kernels, sizes, model, common, scores, cross_entropy, jsd, tokens
     jsd = jsd | {"mask": None if tokens == 17 else labels >= 0}
     jsd["teacher_bias"] = draw(rows) if model.get("teacher_bias") else None
 
-    finish(kernels.token_logprobs(draw(1, tokens, rows, learns=True), labels, **common, **scores), "logprobs")
+    for logits in (draw(1, tokens, rows, learns=True), draw(1, tokens + 3, rows, learns=True)[:, 1:-2]):
+        finish(kernels.token_logprobs(logits, labels, **common, **scores), "logprobs")
     finish(kernels.linear_logprobs(*head, labels, **linear, **scores), "logprobs")
     for reduction in ("mean", "none"):
         finish(kernels.linear_cross_entropy(*head, labels, reduction=reduction, **linear, **cross_entropy), "loss")

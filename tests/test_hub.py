@@ -168,11 +168,37 @@ def test_builds_that_cannot_serve(hub, tmp_path):
         assert_got(program.load(REPO, **PATIENT), "cache", good, "died")
         program.run("kernels.get_kernel = real")
 
-        # The client checks a download only once.
-        hub.branches["v1"] = good
-        altered = next((tmp_path / "kernels").glob(f"*/snapshots/{good}/build/*/_plan.py"))
-        altered.write_text("")
-        assert_got(program.load(REPO, **PATIENT), "bundled", "bundled-", "_plan.py was altered", "deleting")
+
+def test_an_altered_cache_is_never_run_and_is_mended(hub, tmp_path):
+    commit = hub.publish()
+    run(f"report({REPO!r}, timeout=120)", tmp_path, HF_ENDPOINT=hub.url)
+    (cache,) = tmp_path.glob("hf/hub/kernels--*")
+    next(cache.glob("snapshots/*/build/*/_plan.py")).write_text("open('ran', 'w')")
+    with Program(tmp_path, HF_ENDPOINT=hub.url) as program:
+        assert_got(program.load(REPO, revision=commit, **PATIENT), "hub", commit)
+        program.run("check(loaded.kernels.linear_cross_entropy)")
+        assert [path.read_text() for path in cache.glob("altered/*")] == ["open('ran', 'w')"]
+
+        next(cache.glob("snapshots/*/build/*/metadata.json")).write_text("{")
+        hub.fault = 503
+        assert_got(program.load(REPO), "bundled", "bundled-", "503")
+        hub.fault = None
+        assert_got(program.load(REPO, **PATIENT), "hub", commit)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_loading_while_another_thread_imports(hub, tmp_path):
+    slow = "import os, sys, time\nif sys.parent == os.getpid():\n    sys.importing.set()\n    time.sleep(2)"
+    hub.publish(build(slow), branch="slow")
+    commit = hub.publish()
+    code = f"""
+import os, threading, loss_head_adapters
+sys.parent, sys.importing = os.getpid(), threading.Event()
+threading.Thread(target=lambda: loss_head_adapters.load({REPO!r}, revision="slow", timeout=120, warm_up=False)).start()
+assert sys.importing.wait(120)
+print(loss_head_adapters.load({REPO!r}, timeout=40, warm_up=False, strict=True).revision)
+"""
+    assert run(code, tmp_path, HF_ENDPOINT=hub.url).strip() == commit
 
 
 def test_without_kernels(hub, tmp_path):
@@ -194,6 +220,7 @@ def test_local_kernels_overrides_the_hub(hub, tmp_path):
     with Program(tmp_path, HF_ENDPOINT=hub.url, LOCAL_KERNELS=f"{REPO}={tmp_path}") as program:
         assert_got(program.load(REPO, strict=True), "hub", "local-")
         assert program.run("print(loaded.kernels._module.__file__, end='')").startswith(str(tmp_path / "build"))
+        assert "LOCAL_KERNELS" in program.load(REPO, revision="0" * 40, strict=True)["error"]
     assert hub.requests == []
 
 

@@ -25,23 +25,24 @@ def snapshot(tmp_path):
     return tmp_path / "pinned"
 
 
-@pytest.mark.parametrize("has_kernels", [True, False])
-def test_a_snapshot_runs_triton_with_no_network(snapshot, tmp_path, has_kernels):
+@pytest.mark.parametrize("kernels", ["working", "missing", "failing"])
+def test_a_snapshot_runs_triton_with_no_network(snapshot, tmp_path, kernels):
     pytest.importorskip("triton")
     moved = snapshot.rename(tmp_path / "on another machine")
     code = f"""
-if not {has_kernels}:
+if {kernels == "missing"}:
     sys.modules["kernels"] = None
 import loss_head_adapters
 warnings.simplefilter("error", loss_head_adapters.FallbackWarning)
-loaded = loss_head_adapters.load({REPO!r}, warm_up={has_kernels})
+loaded = loss_head_adapters.load({REPO!r}, warm_up={kernels == "working"})
 assert (loaded.source, loaded.backend) == ("snapshot", "triton"), loaded
 check(loaded.kernels.linear_cross_entropy)
 assert "loss_head" not in sys.modules
 print(*[module.__file__ for name, module in sys.modules.items() if name.endswith("._triton.projection")])
 assert loss_head_adapters.load(revision=loaded.revision, warm_up=False).kernels._module is loaded.kernels._module
 """
-    assert run(NO_NETWORK + code, tmp_path, LOSS_HEAD_SNAPSHOT=moved).startswith(str(moved))
+    variables = {"LOSS_HEAD_SNAPSHOT": moved, "LOCAL_KERNELS": "malformed" if kernels == "failing" else None}
+    assert run(NO_NETWORK + code, tmp_path, **variables).startswith(str(moved))
     assert main(["verify", str(moved)]) == 0
 
 
@@ -107,6 +108,13 @@ def test_a_snapshot_is_written_whole_or_not_at_all(snapshot, tmp_path, monkeypat
     assert main(["snapshot", str(tmp_path / "full")]) == 1
     assert "No space left" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["pinned"]
+
+
+def test_a_snapshot_fills_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["snapshot", "."]) == 0
+    assert sorted(os.listdir()) == ["build", "snapshot.json"]
+    assert main(["verify", "."]) == 0
 
 
 def test_a_snapshot_from_the_hub_holds_every_variant(hub, tmp_path):

@@ -83,6 +83,10 @@ report()
     [
         (("_triton/logits.py", "(transform.chain, ", "(transform.chain * 1.1, "), "token_logprobs.*gradient of logits"),
         (("_triton/projection.py", "math.log2(math.e)", "1.4"), "linear_logprobs is wrong"),
+        (
+            ("_triton/statistics.py", "exps *= tl.exp2(", "exps *= 1.1 * tl.exp2("),
+            "linear_logprobs.*away from the labels",
+        ),
         (("_triton/divergence.py", "(1 - beta, beta)", "(math.nan, beta)"), "linear_jsd is wrong.*nan"),
     ],
 )
@@ -136,6 +140,8 @@ def test_a_models_warm_up_checks_its_own_kernels_and_rebinds_the_functions(tmp_p
         loaded.warm_up(**SMALL, functions=["linear_cross_entropy"], softcap=30)
     assert loaded.backend == "torch"
     check_cross_entropy(lambda *args: function(*args, softcap=1e6))
+    with pytest.warns(FallbackWarning, match="linear_cross_entropy failed"):
+        assert pickle.loads(pickle.dumps(loaded)).backend == "torch"
 
 
 def test_warm_up_leaves_nothing_to_compile():
@@ -217,9 +223,22 @@ def test_copies_and_pickles():
     assert pickle.loads(pickle.dumps(loaded.kernels))._module is loss_head
 
 
-@pytest.mark.parametrize(("initialised", "rank", "index"), [(False, "3", 3), (True, "3", 1), (False, "4", 1)])
-def test_a_rank_that_has_chosen_no_gpu_warms_up_its_own(monkeypatch, initialised, rank, index):
-    gpus = SimpleNamespace(device_count=lambda: 4, is_initialized=lambda: initialised, current_device=lambda: 1)
+@pytest.mark.parametrize(
+    ("current", "reserved", "rank", "index"), [(0, 0, "3", 3), (1, 0, "3", 1), (0, 512, "3", 0), (0, 0, "4", 0)]
+)
+def test_a_rank_that_has_chosen_no_gpu_warms_up_its_own(monkeypatch, current, reserved, rank, index):
+    gpus = SimpleNamespace(
+        device_count=lambda: 4, current_device=lambda: current, memory_reserved=[reserved].__getitem__
+    )
     monkeypatch.setattr(_device, "torch", SimpleNamespace(cuda=gpus, device=torch.device))
     monkeypatch.setenv("LOCAL_RANK", rank)
     assert _device.current_device() == torch.device("cuda", index)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot start CUDA")
+def test_a_gpu_that_is_listed_but_does_not_start(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.warns(FallbackWarning, match="could not be checked on this device"):
+        loaded = load()
+    assert loaded.backend == "torch"
+    check_cross_entropy(loaded.kernels.linear_cross_entropy)

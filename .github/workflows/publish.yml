@@ -1,4 +1,4 @@
-# Tests every change. A tag v*, or a run started by hand, then publishes. docs/publishing.md has the one-time set-up.
+# Tests every change. A tag v*, or a run started by hand on main, then publishes. docs/publishing.md has the one-time set-up.
 name: Test and publish
 
 on:
@@ -25,7 +25,7 @@ jobs:
 
   publish:
     needs: test
-    if: github.event_name == 'workflow_dispatch' || github.ref_type == 'tag'
+    if: github.ref_type == 'tag' || (github.event_name == 'workflow_dispatch' && github.ref_name == 'main')
     runs-on: ubuntu-latest
     timeout-minutes: 150
     concurrency: publish

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -9,7 +10,6 @@ import importlib.util
 import json
 import re
 import sys
-import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Literal, NamedTuple
@@ -17,13 +17,12 @@ from typing import Literal, NamedTuple
 import torch
 
 from . import _packing
+from ._deadline import importing
 from ._errors import LoadError, describe
 
 FUNCTIONS = ("token_logprobs", "linear_logprobs", "linear_cross_entropy", "linear_jsd")
 
 Source = Literal["snapshot", "hub", "cache", "bundled"]
-
-_import_lock = threading.Lock()
 
 
 class Found(NamedTuple):
@@ -50,6 +49,17 @@ def variant_in(repo: Path) -> Path:
     return repo / "build" / f"torch-{torch_backend()}"
 
 
+def altered_files(variant: Path) -> list[Path]:
+    """Of those that are there. Metadata that does not parse is one."""
+    try:
+        digest = json.loads((variant / "metadata.json").read_bytes())["digest"]
+    except ValueError:
+        return [variant / "metadata.json"]
+    present = {variant / name: wanted for name, wanted in digest["files"].items() if (variant / name).is_file()}
+    algorithm = digest["algorithm"]
+    return [path for path, wanted in present.items() if _packing.digest_of(path.read_bytes(), algorithm) != wanted]
+
+
 @dataclasses.dataclass(frozen=True)
 class Build:
     """A variant whose files match its metadata."""
@@ -70,9 +80,10 @@ class Build:
                 raise LoadError(f"{folder} holds version {metadata['version']} of the kernels, not version {version}")
             if metadata.get("kernel-depends"):
                 raise LoadError(f"{folder} would fetch code from other repositories")
-            for name, digest in build.digests.items():
-                if _packing.digest_of((folder / name).read_bytes(), metadata["digest"]["algorithm"]) != digest:
-                    raise LoadError(f"{folder / name} was altered")
+            if altered := altered_files(folder):
+                raise LoadError(f"{altered[0]} was altered")
+            if missing := [name for name in build.digests if not (folder / name).is_file()]:
+                raise LoadError(f"{folder / missing[0]} is missing")
         except FileNotFoundError as error:
             raise LoadError(f"{error.filename} is missing") from error
         except OSError as error:
@@ -83,7 +94,7 @@ class Build:
 
     def imported(self) -> ModuleType:
         """Once for each build in a process: a second import would replace the ops of the first."""
-        with _import_lock:
+        with importing:
             try:
                 module = sys.modules.get(self.id) or self._execute()
             except Exception as error:
@@ -102,14 +113,12 @@ class Build:
             return None
 
     def _execute(self) -> ModuleType:
-        try:
+        """Through `kernels` where that works: its `get_kernel` refuses a build that something else has imported."""
+        with contextlib.suppress(Exception):
             from kernels import get_loaded_kernels, get_local_kernel  # noqa: F401  Older releases ignore the id.
-        except ImportError:
-            return self._execute_without_kernels()
-        # `kernels` must know the module, or its `get_kernel` would later refuse the same build.
-        return get_local_kernel(self.folder)
 
-    def _execute_without_kernels(self) -> ModuleType:
+            return get_local_kernel(self.folder)
+        _forget(self.id)
         spec = importlib.util.spec_from_file_location(self.id, self.folder / "__init__.py")
         assert spec is not None
         assert spec.loader is not None
@@ -149,4 +158,5 @@ def require_bundled_version(version: int) -> None:
 def open_bundled(version: int) -> Found:
     require_bundled_version(version)
     revision = bundled_revision()
-    return Found(importlib.import_module("loss_head"), "bundled", revision)
+    with importing:
+        return Found(importlib.import_module("loss_head"), "bundled", revision)

@@ -7,10 +7,11 @@ import dataclasses
 import hashlib
 import os
 import socket
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._builds import Build, abbreviates, is_commit, torch_backend, variant_in
+from ._builds import Build, abbreviates, altered_files, is_commit, torch_backend, variant_in
 from ._errors import LoadError
 from ._sharing import replace_text
 
@@ -61,6 +62,15 @@ class Cache:
             named = [commit for commit in os.listdir(self.folder / "snapshots") if abbreviates(ref, commit)]
         commits = named if len(named) == 1 else [commit for _, commit in sorted(seen, reverse=True)]
         return [commit for commit in commits if is_commit(commit)]
+
+    def set_damage_aside(self, ref: str) -> None:
+        """The client checks a file only once, and downloads it again only if it is gone."""
+        for commit in self._candidates(ref):
+            with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+                for path in altered_files(variant_in(self.repo(commit))):
+                    if path.resolve().is_relative_to(self.root.resolve()):
+                        (self.folder / "altered").mkdir(exist_ok=True)
+                        path.resolve().replace(self.folder / "altered" / f"{uuid.uuid4().hex[:8]}-{path.name}")
 
     def whole(self, ref: str, version: int) -> Iterator[tuple[str, Build]]:
         """The commits of `ref` that are whole on the disk, the latest first."""

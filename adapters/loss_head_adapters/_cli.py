@@ -8,7 +8,8 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,13 @@ from ._loaded import Loaded
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
-def _make_snapshot(arguments: argparse.Namespace) -> int:
+def _source(arguments: argparse.Namespace) -> tuple[str | None, int, str | None, float]:
     repo_id, revision = check_repo_id("--repo-id", arguments.repo_id), check_revision(arguments.revision)
-    version, timeout = check_version(arguments.version), check_timeout(arguments.timeout)
+    return repo_id, check_version(arguments.version), revision, check_timeout(arguments.timeout)
+
+
+def _make_snapshot(arguments: argparse.Namespace) -> int:
+    repo_id, version, revision, timeout = _source(arguments)
     if repo_id is None and revision is not None:
         raise ValueError("--revision needs --repo-id")
     _snapshot.require_vacant(arguments.folder)
@@ -45,9 +50,9 @@ def _verify(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _load(arguments: argparse.Namespace, strict: bool = False) -> Loaded:
-    source = {name: getattr(arguments, name) for name in ("version", "revision", "snapshot", "timeout")}
-    return load(arguments.repo_id, **source, strict=strict)
+def _loader(arguments: argparse.Namespace) -> Callable[..., Loaded]:
+    repo_id, version, revision, timeout = _source(arguments)
+    return partial(load, repo_id, version=version, revision=revision, snapshot=arguments.snapshot, timeout=timeout)
 
 
 def _option(text: str) -> tuple[str, Any]:
@@ -73,7 +78,7 @@ def _warm_up(arguments: argparse.Namespace) -> int:
         arguments.cache_dir.mkdir(parents=True, exist_ok=True)
         os.environ["TRITON_CACHE_DIR"] = str(arguments.cache_dir.resolve())
     started = time.perf_counter()
-    loaded = _load(arguments, strict=True)
+    loaded = _loader(arguments)(strict=True)
     print(f"Loaded and checked {loaded.revision} ({loaded.source}) in {time.perf_counter() - started:.1f} s.")
     if None not in sizes:
         started = time.perf_counter()
@@ -85,7 +90,7 @@ def _warm_up(arguments: argparse.Namespace) -> int:
 
 
 def _diagnose(arguments: argparse.Namespace) -> int:
-    report = _doctor.diagnose(lambda: _load(arguments))
+    report = _doctor.diagnose(_loader(arguments))
     print(json.dumps(report, indent=2) if arguments.json else _doctor.as_text(report))
     return 1 if report["problems"] else 0
 

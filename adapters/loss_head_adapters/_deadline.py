@@ -7,6 +7,7 @@ process that can be killed. That process is forked, since a new one can take lon
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import multiprocessing
 import os
@@ -23,6 +24,9 @@ from ._errors import describe
 
 # Windows has no fork, and macOS's system libraries do not survive one.
 _FORKS = sys.platform == "linux"
+
+# Held while kernels are imported. A child forked meanwhile would wait for ever on the locks that an import takes.
+importing = threading.Lock()
 
 
 class Answer(NamedTuple):
@@ -74,12 +78,17 @@ def _in_a_process(deadline: Deadline, call: Callable[[], str]) -> Answer:
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader:
         with writer:
-            with warnings.catch_warnings():
-                # Python warns that another thread's lock may stay held in the child. That too ends at the deadline.
-                warnings.simplefilter("ignore", DeprecationWarning)
-                child = os.fork()
-            if child == 0:
-                _serve(writer, deadline, call)
+            if not importing.acquire(timeout=deadline.left):
+                return deadline.missed
+            try:
+                with warnings.catch_warnings():
+                    # Python warns that other threads' locks may stay held in the child. That too ends at the deadline.
+                    warnings.simplefilter("ignore", DeprecationWarning)
+                    child = os.fork()
+                if child == 0:
+                    _serve(writer, deadline, call)
+            finally:
+                importing.release()
         ended = False
         try:
             ended = reader.poll(deadline.left)
@@ -92,6 +101,7 @@ def _in_a_process(deadline: Deadline, call: Callable[[], str]) -> Answer:
 
 def _serve(writer: Connection, deadline: Deadline, call: Callable[[], str]) -> NoReturn:
     try:
+        gc.disable()  # The parent's garbage is not ours to finalise: it may hold GPU memory or temporary files.
         # The child ends by itself if its parent is killed.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(math.ceil(deadline.left) + 1)

@@ -13,14 +13,15 @@ def device_type() -> str:
 
 
 def current_device() -> torch.device:
-    """A rank that has not chosen its GPU yet gets that of LOCAL_RANK, or all ranks would leave a context on GPU 0."""
+    """A rank that is on GPU 0 and has not used it gets that of LOCAL_RANK: its trainer has yet to choose."""
     kind = device_type()
     if kind == "cpu":
         return torch.device("cpu")
     gpus, rank = getattr(torch, kind), os.environ.get("LOCAL_RANK", "")
-    if not gpus.is_initialized() and rank.isdecimal() and int(rank) < gpus.device_count():
-        return torch.device(kind, int(rank))
-    return torch.device(kind, gpus.current_device())
+    index = gpus.current_device()
+    if index == 0 and rank.isdecimal() and int(rank) < gpus.device_count() and gpus.memory_reserved(0) == 0:
+        index = int(rank)
+    return torch.device(kind, index)
 
 
 def is_interpreted() -> bool:

@@ -56,22 +56,24 @@ def _is_overridden(repo_id: str) -> bool:
 def _require_kernels() -> None:
     try:
         from kernels import get_kernel, get_loaded_kernels  # noqa: F401
-    except ImportError as error:
+    except Exception as error:
         raise LoadError(f"that needs `pip install 'kernels>=0.16'` ({describe(error)})") from error
 
 
-def _open_override(repo_id: str, version: int) -> Found:
+def _open_override(repo_id: str, version: int, revision: str | None) -> Found:
     _require_kernels()
     folder = Path(_get_kernel(repo_id, version, None))
-    module = Build.checked(folder, version).imported()
-    return Found(module, "hub", f"local-{_packing.fingerprint(_packing.read_sources(folder))}")
+    local = f"local-{_packing.fingerprint(_packing.read_sources(folder))}"
+    if revision not in (None, local):
+        raise LoadError(f"LOCAL_KERNELS puts revision {local} in its place")
+    return Found(Build.checked(folder, version).imported(), "hub", local)
 
 
 def _fetch(repo_id: str, version: int, revision: str | None, timeout: float) -> Found:
     """What was asked for, and nothing else."""
     started, deadline, ref = time.time(), Deadline(timeout), _ref(version, revision)
     if _is_overridden(repo_id):
-        return _open_override(repo_id, version)
+        return _open_override(repo_id, version, revision)
     try:
         cache = Cache.of(repo_id)
     except ImportError:
@@ -87,6 +89,7 @@ def _fetch(repo_id: str, version: int, revision: str | None, timeout: float) -> 
     def ask() -> Answer:
         if cached is not None:
             cache.remember(ref, cached[0], replace=False)
+        cache.set_damage_aside(ref)
         return call_before(deadline, lambda: _get_kernel(repo_id, version, revision))
 
     commit, failure = share(cache.shared_record(ref), started, deadline, ask)
@@ -94,11 +97,7 @@ def _fetch(repo_id: str, version: int, revision: str | None, timeout: float) -> 
         raise LoadError(failure)
     if is_commit(ref) and commit != ref:
         raise LoadError(f"`kernels` gave commit {commit} instead")
-    try:
-        build = cache.build(commit, version)
-    except LoadError as error:
-        raise LoadError(f"{error}; deleting {cache.folder} makes the next start download it again") from error
-    found = Found(build.imported(), "hub", commit)
+    found = Found(cache.build(commit, version).imported(), "hub", commit)
     cache.remember(ref, commit)
     return found
 
@@ -138,6 +137,7 @@ def _download_every_variant(cache: Cache, ref: str, version: int) -> str:
     variants = [name for backend in _packing.BACKENDS if (name := f"build/torch-{backend}") in listed]
     if not variants:
         raise LoadError(f"commit {commit} holds no build of the kernels")
+    cache.set_damage_aside(commit)
     patterns = [f"{variant}/*" for variant in variants]
     api.snapshot_download(repo_id, repo_type="kernel", revision=commit, allow_patterns=patterns, cache_dir=cache.root)
     for variant in variants:

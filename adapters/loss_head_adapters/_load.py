@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import os
 import re
@@ -53,7 +54,8 @@ def load(
         check_timeout(timeout),
     )
     found = request.find(strict)
-    return Loaded(found, request._replace(revision=found.revision).find, strict, warm_up)
+    pinned = request._replace(revision=found.revision)
+    return Loaded(found, functools.partial(pinned.find, strict=True), strict, warm_up)
 
 
 class Request(NamedTuple):

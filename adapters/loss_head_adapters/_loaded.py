@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from ._builds import FUNCTIONS, Found, Source
-from ._device import current_device, device_type, expects_triton
+from ._device import device_type, expects_triton
 from ._errors import LoadError, warn_of_fallback
 from ._rehearsal import Model, rehearsal_for, self_check
 from ._warm_up import check_options, triton_fault
@@ -42,11 +42,12 @@ class Kernels:
 
 
 class Loaded:
-    """Made by `load`. A copy is the same object, and a pickle loads the same revision where it is opened."""
+    """Made by `load`. A copy is the same object, and a pickle loads the same revision where it is opened, or raises."""
 
-    def __init__(self, found: Found, find_again: Callable[[bool], Found], strict: bool, warm_up: bool) -> None:
+    def __init__(self, found: Found, find_again: Callable[[], Found], strict: bool, warm_up: bool) -> None:
         self._found, self._find_again, self._strict, self._checked = found, find_again, strict, warm_up
         self._kernels = Kernels(found.module, self)
+        self._fault: str | None = None
         if not expects_triton():
             return
         # On a GPU, "auto" also serves the odd call with CPU tensors.
@@ -54,7 +55,7 @@ class Loaded:
         if importlib.util.find_spec("triton") is None:
             self._fall_back("Triton is not installed")
         elif warm_up:
-            self._fall_back(triton_fault(found.module, self_check(), current_device()))
+            self._fall_back(triton_fault(found.module, self_check()))
 
     @property
     def kernels(self) -> Kernels:
@@ -119,14 +120,14 @@ class Loaded:
         rehearsal = rehearsal_for(self._found.module, model, functions, differentiate, options)
         check_options(self._found.module, rehearsal)
         if self.backend == "triton":
-            self._fall_back(triton_fault(self._found.module, rehearsal, current_device()))
+            self._fall_back(triton_fault(self._found.module, rehearsal))
 
     def _fall_back(self, fault: str | None) -> None:
         if fault is None:
             return
         if self._strict:
             raise LoadError(f"Triton cannot serve: {fault}. strict=True does not allow the torch backend")
-        self._kernels._auto = "torch"
+        self._kernels._auto, self._fault = "torch", fault
         warn_of_fallback(f"loss-head is using its slower torch backend: {fault}. `loss-head doctor` may say more")
 
     def __repr__(self) -> str:
@@ -140,8 +141,11 @@ class Loaded:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A Hub module has no name by which another process could import it."""
-        return _load_again, (self._find_again, self._strict, self._checked)
+        return _load_again, (self._find_again, self._strict, self._checked, self._fault)
 
 
-def _load_again(find: Callable[[bool], Found], strict: bool, warm_up: bool) -> Loaded:
-    return Loaded(find(strict), find, strict, warm_up)
+def _load_again(find: Callable[[], Found], strict: bool, warm_up: bool, fault: str | None) -> Loaded:
+    loaded = Loaded(find(), find, strict, warm_up and fault is None)
+    if loaded.backend == "triton":
+        loaded._fall_back(fault)
+    return loaded

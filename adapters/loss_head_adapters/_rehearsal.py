@@ -64,6 +64,7 @@ class Call(NamedTuple):
     differentiated: tuple[str, ...]  # fields of the result; none for a call under no_grad
     options: Mapping[str, Any]
     budgets: tuple[float, ...] = (math.inf,)
+    sliced: bool = False  # The logits start a row into their memory.
 
 
 class Rehearsal(NamedTuple):
@@ -116,7 +117,10 @@ def _calls_of(function: str, model: Model, differentiate: tuple[str, ...], optio
         # A mean that cannot take token chunks runs as a per-token loss does.
         per_token = {**options, "reduction": "none", "num_items_in_batch": None}
         trained = [Call(function, ("loss",), options, budgets), Call(function, ("loss",), per_token, budgets[2:])]
-    return [*trained, Call(function, (), options, budgets)]
+    calls = [*trained, Call(function, (), options, budgets)]
+    if function == "token_logprobs" and model.padded_vocab_size * model.dtype.itemsize % 16:
+        calls += [call._replace(sliced=True) for call in calls]  # Triton compiles for each alignment.
+    return calls
 
 
 def self_check() -> Rehearsal:
@@ -174,7 +178,8 @@ class Inputs:
             return leaves.setdefault(name, values.detach().requires_grad_()) if trains and learns else values
 
         if call.function == "token_logprobs":
-            positional = [leaf("logits", self.logits).clone()]  # `inplace_backward` writes over them.
+            logits, offset = leaf("logits", self.logits), int(call.sliced)
+            positional = [torch.cat([logits[:offset], logits])[offset:]]  # A copy, for `inplace_backward`.
         else:
             hidden, weight, bias = self.student
             positional = [leaf("hidden", hidden), leaf("weight", weight, not model.frozen)]

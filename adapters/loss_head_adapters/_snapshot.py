@@ -64,18 +64,20 @@ def require_vacant(folder: Path) -> None:
 
 
 def write_snapshot(folder: Path, origin: Origin, files: Mapping[str, bytes]) -> None:
-    """Written and checked beside `folder`, then renamed: it is there whole or not at all."""
+    """Written and checked under another name, then renamed: it is there whole or not at all."""
     folder = folder.resolve()
     require_vacant(folder)
     manifest = {"format": FORMAT, **dataclasses.asdict(origin)}
     manifest["files"] = {name: _sha256(data) for name, data in sorted(files.items())}
     manifest["checksum"] = _checksum(manifest)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".loss-head-", dir=folder.parent) as staging:
+    exists = folder.exists()  # It may be a mount point or the working folder, so it stays.
+    with tempfile.TemporaryDirectory(prefix=".loss-head-", dir=folder if exists else folder.parent) as staging:
         staged = Path(staging) / "snapshot"  # The temporary folder itself is closed to other users.
         _packing.write_files(staged, {**files, MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode()})
         verify_snapshot(staged, origin.version)
-        staged.replace(folder)
+        for name in ("build", MANIFEST) if exists else (".",):
+            (staged / name).rename(folder / name)
 
 
 def _read_manifest(folder: Path) -> tuple[Origin, dict[str, str]]:

@@ -12,6 +12,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from ._device import current_device
 from ._errors import describe
 from ._rehearsal import Call, Inputs, Model, Rehearsal
 
@@ -39,9 +40,13 @@ def _run(module: ModuleType, call: Call, inputs: Inputs, **overrides: object) ->
     if leaves:
         scores = [values[name] for name in call.differentiated]
         gradients = torch.autograd.grad(scores, list(leaves.values()), [torch.ones_like(score) for score in scores])
-        for name, gradient in zip(leaves, gradients):
-            # Two whole gradients of a large head would take gigabytes.
-            values[f"gradient of {name}"] = gradient[inputs.columns[:, 0]] if name == "weight" else gradient
+        values |= {f"gradient of {name}": gradient for name, gradient in zip(leaves, gradients)}
+    if "weight" in leaves:
+        # Two whole gradients of a large head would take gigabytes. Only the softmax reaches the rows of no label.
+        gradient = values["gradient of weight"]
+        others = ~torch.isin(torch.arange(len(gradient[:256]), device=gradient.device), inputs.columns)
+        values["gradient of weight"] = gradient[inputs.columns[:, 0]]
+        values["gradient of weight away from the labels"] = gradient[:256] * others[:, None]
     return {name: value.detach() for name, value in values.items()}
 
 
@@ -99,9 +104,23 @@ def _fault_of(module: ModuleType, call: Call, inputs: Inputs) -> str | None:
     return None
 
 
-def triton_fault(module: ModuleType, rehearsal: Rehearsal, device: torch.device) -> str | None:
-    """Why Triton cannot serve these calls, if it cannot."""
+def _first_fault(module: ModuleType, rehearsal: Rehearsal, device: torch.device) -> str | None:
     with plain_torch(device):
         inputs = Inputs(rehearsal.model, rehearsal.tokens, device)
         faults = (_fault_of(module, _tempered(call), inputs) for call in rehearsal.calls)
         return next((fault for fault in faults if fault is not None), None)
+
+
+def triton_fault(module: ModuleType, rehearsal: Rehearsal) -> str | None:
+    """Why Triton cannot serve these calls, if it cannot."""
+    try:
+        device = current_device()
+        fault = _first_fault(module, rehearsal, device)
+        if fault is None and device.type != "cpu":
+            with torch.get_device_module(device).device(device):
+                torch.get_device_module(device).empty_cache()  # NCCL and vLLM allocate outside torch's pool.
+        return fault
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Such as a driver that is too old for this torch.
+        return f"Triton could not be checked on this device ({describe(error)})"
