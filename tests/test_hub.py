@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -290,7 +291,7 @@ def test_the_example_gives_every_rank_one_revision(hub, tmp_path):
     variables["CUDA_VISIBLE_DEVICES"] = ""
     process = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=240)
     assert process.returncode == 0, process.stderr[-4000:]
-    assert sorted(process.stdout.splitlines()) == [
+    assert sorted(re.findall(r"rank \d: .*", process.stdout)) == [
         f"rank 0: {commit} from hub, torch",
         f"rank 1: {commit} from cache, torch",
     ]

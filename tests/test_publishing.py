@@ -9,9 +9,11 @@ import sys
 
 import jinja2
 import pytest
+import torch
 
 from build_variants import PACKAGE, ROOT, build_variants, packing
 from hub import REPO
+from loss_head_adapters._builds import torch_backend
 from processes import environment, run
 
 if sys.version_info >= (3, 11):
@@ -107,6 +109,10 @@ def test_kernels_ci_passes_with_the_tests_alone(built, tmp_path):
     assert re.search(r"= 4 passed", process.stdout)
 
 
+@pytest.mark.skipif(
+    torch_backend() != "cpu" and not torch.accelerator.is_available(),
+    reason="its runner needs the GPU of torch's build",
+)
 def test_kernels_benchmark_runs_and_verifies(built, tmp_path):
     pytest.importorskip("tabulate")
     (tmp_path / "built/benchmarks").mkdir()

@@ -17,9 +17,9 @@ import loss_head
 from harness import DEVICE
 from hub import build
 from loss_head_adapters import FallbackWarning, LoadError, _device, _snapshot, load
-from processes import run
+from processes import environment, run
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
 
 UNCOMPILABLE = ("_triton/projection.py", "    tl.assume(width > 0)\n", "    tl.static_assert(False, 'no such GPU')\n")
@@ -144,10 +144,12 @@ def test_a_models_warm_up_checks_its_own_kernels_and_rebinds_the_functions(tmp_p
         assert pickle.loads(pickle.dumps(loaded)).backend == "torch"
 
 
-def test_warm_up_leaves_nothing_to_compile():
-    process = subprocess.run(
-        [sys.executable, Path(__file__).with_name("first_steps.py")], capture_output=True, text=True
-    )
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.4."), reason="this Triton has no step to watch before its compiler"
+)
+def test_warm_up_leaves_nothing_to_compile(tmp_path):
+    command = [sys.executable, Path(__file__).with_name("first_steps.py")]
+    process = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-4000:]
     report = json.loads(process.stdout.splitlines()[-1])
     assert {name: stages["steps"] for name, stages in report.items() if stages["steps"]} == {}
