@@ -53,6 +53,7 @@ class Cache:
             replace_text(self._last_whole(ref), commit)
 
     def _candidates(self, ref: str) -> list[str]:
+        """The commit that `ref` spells, or else those that it has been seen at, the latest first."""
         seen = []
         for path in (self.folder / "refs" / ref, self._last_whole(ref)):
             with contextlib.suppress(OSError, ValueError):

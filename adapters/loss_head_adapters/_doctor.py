@@ -60,9 +60,10 @@ def _fault_against_fp64(loaded: Loaded) -> str | None:
     """Loading compares the backends with each other. This checks the one that serves, on the CPU too."""
     device = current_device()
     with plain_torch(device):
-        generator = torch.Generator(device).manual_seed(0)
-        hidden, weight = (torch.randn(rows, 64, generator=generator).div(2).bfloat16() for rows in (48, 1040))
-        labels, exact = torch.arange(48), hidden.double().requires_grad_()
+        generator = torch.Generator().manual_seed(0)
+        hidden, weight = (torch.randn(rows, 64, generator=generator).div(2) for rows in (48, 1040))
+        hidden, weight = hidden.to(device, torch.bfloat16), weight.to(device, torch.bfloat16)
+        labels, exact = torch.arange(48, device=device), hidden.double().requires_grad_()
         loss = loaded.kernels.linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels).loss
         expected = torch.nn.functional.cross_entropy(exact @ weight.double().T, labels)
         (gradient,), (expected_gradient,) = torch.autograd.grad(loss, hidden), torch.autograd.grad(expected, exact)

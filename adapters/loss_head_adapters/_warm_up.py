@@ -27,7 +27,8 @@ _UNCHECKED = ("is_top1", "accuracy")
 @contextlib.contextmanager
 def plain_torch(device: torch.device) -> Iterator[None]:
     """The caller may be under no_grad, inference mode, autocast or another default device."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), device:
+    no_autocast = torch.autocast(device.type, enabled=False)
+    with torch.inference_mode(False), torch.enable_grad(), no_autocast, torch.device("cpu"):
         yield
 
 
@@ -89,9 +90,8 @@ def _fault_of(module: ModuleType, call: Call, inputs: Inputs) -> str | None:
     for budget in call.budgets:
         for may_retry in (True, False):
             try:
-                fault = _difference(
-                    _run(module, call, inputs, backend="triton", **under(budget)), expected, inputs.model
-                )
+                results = _run(module, call, inputs, backend="triton", **under(budget))
+                fault = _difference(results, expected, inputs.model)
                 break
             except torch.OutOfMemoryError:
                 raise
