@@ -108,6 +108,9 @@ def assert_fields(actual, expected, atol=1e-4):
         value, reference = getattr(actual, field.name), getattr(expected, field.name)
         if value is None:
             continue
+        if dataclasses.is_dataclass(value):
+            assert_fields(value, reference, atol)
+            continue
         assert value.dtype == {"is_top1": torch.bool, "num_tokens": torch.int64}.get(field.name, FP32), field.name
         torch.testing.assert_close(
             value.double(), reference.double(), rtol=2e-5, atol=atol, msg=lambda text, f=field: f"{f.name}: {text}"

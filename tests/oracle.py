@@ -119,7 +119,7 @@ def linear_cross_entropy(
         losses = losses.sum()
     if reduction == "mean":
         losses = losses / (count.clamp_min(1) if num_items_in_batch is None else num_items_in_batch)
-    return SimpleNamespace(loss=losses, num_tokens=count, **metrics)
+    return SimpleNamespace(loss=losses, num_tokens=count, per_token=scores, **metrics)
 
 
 def _kl(log_a, log_b):

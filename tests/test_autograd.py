@@ -112,9 +112,12 @@ def test_outputs_edited_in_place(backend, name):
     result = getattr(loss_head, name)(**inputs, backend=backend, **options)
     upstream = {key: randn(2, 3) for key in (("loss",) if name == CE else ("logprobs", "entropy", "logsumexp"))}
     upstream |= {} if name == CE else {"id_logprobs": randn(2, 3, 4)}
-    for field in dataclasses.fields(result):
-        value = getattr(result, field.name)
-        assert value.requires_grad == (field.name in upstream)
+    fields = dict(vars(result))
+    if name == CE:
+        fields |= {f"token {key}": value for key, value in vars(fields.pop("per_token")).items() if value is not None}
+        assert {"token logprobs", "token entropy", "token is_top1"} < set(fields)
+    for key, value in fields.items():
+        assert value.requires_grad == (key in upstream)
         value.mul_(2) if value.requires_grad else value.zero_()
     doubled = {key: 2 * value for key, value in upstream.items()}
     assert_gradients(gradients(result, upstream, inputs), expect(name, inputs, doubled, **options)[1], inputs)

@@ -35,7 +35,7 @@ def plain_torch(device: torch.device) -> Iterator[None]:
 def _run(module: ModuleType, call: Call, inputs: Inputs, **overrides: object) -> dict[str, Tensor]:
     positional, keywords, leaves = inputs.arguments(call)
     result = getattr(module, call.function)(*positional, **{**keywords, **call.options, **overrides})
-    values = {name: value for name, value in vars(result).items() if value is not None and name not in _UNCHECKED}
+    values = {name: value for name, value in vars(result).items() if torch.is_tensor(value) and name not in _UNCHECKED}
     if lacking := [name for name in call.differentiated if name not in values]:
         raise ValueError(f"differentiate names {lacking[0]!r}, so outputs must name it too")
     if leaves:

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _checks as check
 from ._linear_call import gemm_operands, given_divisor, linear_settings
 from ._linear_op import linear_forward
-from ._results import CrossEntropy
+from ._results import CrossEntropy, TokenScores
 
 
 def linear_cross_entropy(
@@ -74,17 +74,18 @@ def linear_cross_entropy(
     num_tokens = scored.sum()
     if weights is not None and weights_learn:
         loss = loss * torch.where(scored, weights, 0)
+    per_token = TokenScores(logprobs.view(labels.shape), entropy.view(labels.shape), is_top1=is_top1.view(labels.shape))
     metrics = (0.0 - logprobs, entropy, is_top1.float())
     if reduction == "none":
         nll, entropy, accuracy = (metric.view(labels.shape) for metric in metrics)
-        return CrossEntropy(loss.view(labels.shape), nll, entropy, accuracy, num_tokens)
+        return CrossEntropy(loss.view(labels.shape), nll, entropy, accuracy, num_tokens, per_token)
 
     count = num_tokens.clamp_min(1)
     nll, entropy, accuracy = (metric.sum() / count for metric in metrics)
     loss = loss.sum() if weights_learn else loss
     if reduction == "mean":
         loss = loss / (count if divisor is None else divisor)
-    return CrossEntropy(loss, nll, entropy, accuracy, num_tokens)
+    return CrossEntropy(loss, nll, entropy, accuracy, num_tokens, per_token)
 
 
 def _flat_weights(token_weights: Tensor | None, labels: Tensor) -> Tensor | None:

@@ -40,6 +40,7 @@ class CrossEntropy:
         entropy: The distribution's entropy, in nats.
         accuracy: How often the label is the argmax.
         num_tokens: The number of scored tokens: an int64 scalar under every reduction.
+        per_token: Each token's `logprobs`, `entropy` and `is_top1`, under every reduction.
     """
 
     loss: Tensor
@@ -47,6 +48,7 @@ class CrossEntropy:
     entropy: Tensor
     accuracy: Tensor
     num_tokens: Tensor
+    per_token: TokenScores
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
