@@ -119,3 +119,9 @@ def hub():
 
     with Hub() as server:
         yield server
+
+
+@pytest.fixture
+def default_backend(monkeypatch):
+    """`load` chooses as for a user: Triton on a GPU, and on the CPU torch, which is quicker than the interpreter."""
+    monkeypatch.setattr("loss_head_adapters._device.is_interpreted", lambda: False)

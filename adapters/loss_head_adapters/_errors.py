@@ -13,7 +13,7 @@ class LoadError(RuntimeError):
 
 
 class FallbackWarning(RuntimeWarning):
-    """Another source or backend serves than the one that was asked for."""
+    """Another source, backend or head serves than the one that was asked for."""
 
 
 def describe(error: BaseException) -> str:
@@ -27,8 +27,12 @@ def describe(error: BaseException) -> str:
 
 
 def warn_of_fallback(message: str) -> None:
+    warn_at_caller(message, FallbackWarning)
+
+
+def warn_at_caller(message: str, category: type[Warning]) -> None:
     """Points at the first caller outside this package."""
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__package__") == __package__:
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, FallbackWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

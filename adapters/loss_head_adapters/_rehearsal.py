@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ._builds import FUNCTIONS
+from ._operands import DTYPES
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _LOGIT_SPREAD = 2.0
 
 
@@ -38,7 +38,7 @@ class Model:
             name, value = field.name, getattr(self, field.name)
             if field.type == "bool" and not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, got {value!r}")
-            if field.type == "torch.dtype" and value not in _DTYPES:
+            if field.type == "torch.dtype" and value not in DTYPES:
                 raise TypeError(f"{name} must be torch.bfloat16, torch.float16 or torch.float32, got {value!r}")
             if field.type == "int":
                 least = {"ids": 0, "support": 0, "padded_vocab_size": self.vocab_size}.get(name, 1)

@@ -1,0 +1,97 @@
+"""A model's head as a module: whether the kernels can stand for it, and running them inside its own call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ._logit_form import Form
+from ._operands import operand_fault
+from ._patch import Patch
+
+# Their hooks gather and release parameters, and do not read the module's output.
+_SHARDERS = ("torch.distributed.fsdp", "torch.distributed._composable", "deepspeed.")
+
+
+def _linears(head: nn.Module) -> list[Any]:
+    """PEFT's `modules_to_save` wraps copies of the head, and returns the output of one of them."""
+    if type(head).__name__ == "ModulesToSaveWrapper":
+        return [head.get_submodule("original_module"), *head.get_submodule("modules_to_save").children()]
+    return [head]
+
+
+def _forward_slot(linear: nn.Module) -> str:
+    """Accelerate wraps a forward, to move inputs and to load offloaded weights, and keeps the original here."""
+    return "_old_forward" if "_old_forward" in vars(linear) else "forward"
+
+
+def head_fault(head: nn.Module) -> str | None:
+    for linear in _linears(head):
+        if getattr(getattr(linear, _forward_slot(linear)), "__func__", None) is not nn.Linear.forward:
+            return f"it is a {type(linear).__module__}.{type(linear).__name__} with a forward of its own"
+    for module in {head, *_linears(head)}:
+        for hook in (
+            *module._forward_hooks.values(),
+            *module._backward_hooks.values(),
+            *module._backward_pre_hooks.values(),
+        ):
+            if not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS):
+                return f"the hook {getattr(hook, '__qualname__', type(hook).__name__)} may need its logits"
+    return None
+
+
+@contextlib.contextmanager
+def _shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+class HeadModule:
+    def __init__(self, module: nn.Module, patch: Patch) -> None:
+        self.module, self._patch = module, patch
+        self.vocab_size: int = _linears(module)[-1].out_features
+
+    def cross_entropy(
+        self, hidden: Tensor, form: Form, target: Tensor, options: dict[str, Any]
+    ) -> tuple[Tensor, str | None]:
+        """The loss; or the head's logits, and why.
+
+        FSDP, ZeRO-3 and offloading make the weight whole only inside the module's call, and hang their backward on
+        its output. So the kernels run as its forward.
+        """
+        losses, faults, thread = [], [], threading.get_ident()
+        options = options | {"logit_scale": form.logit_scale, "softcap": form.softcap, "vocab_size": form.shape[-1]}
+
+        def forward(linear: Any, stock: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+            if threading.get_ident() != thread:
+                return stock(hidden)
+            weight, bias = linear.weight, linear.bias
+            fault = operand_fault(hidden, weight, bias)
+            if fault is None and len(weight) != self.vocab_size:
+                fault = f"its weight has {len(weight)} rows, and its out_features is {self.vocab_size}"
+            if fault is not None:
+                faults.append(fault)
+                return stock(hidden)
+            operands = form.rows_of(hidden), weight, target.to(hidden.device)
+            kernels, budget = self._patch.loaded.kernels, self._patch._memory_budget
+            losses.append(kernels.linear_cross_entropy(*operands, bias=bias, memory_budget=budget, **options).loss)
+            # FSDP may cast the output to 16 bits. An empty one carries the hooks, and has nothing to round.
+            return losses[0].reshape(-1)[:0].clone()
+
+        with contextlib.ExitStack() as stack:
+            for linear in _linears(self.module):
+                slot = _forward_slot(linear)
+                stack.enter_context(_shadowed(linear, slot, functools.partial(forward, linear, getattr(linear, slot))))
+            output = self.module(hidden)
+        return (output, faults[0]) if faults else (losses[0] + output.sum().to(losses[0].device), None)

@@ -1,0 +1,158 @@
+"""Whole training steps of a Qwen3-0.6B-shaped model, with and without the adapters.
+
+One trainer takes stock and patched steps in turns, so that both meet the same card in the same state.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import datasets
+import peft
+import tokenizers
+import torch
+import transformers
+import trl
+
+from loss_head_adapters import Patch, patch_transformers, patch_trl
+
+_WORDS = 1000
+_UNTIMED_STEPS = 4
+_SHAPE = {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
+
+
+class Job(NamedTuple):
+    trainer: str
+    dtype: torch.dtype = torch.bfloat16  # of the weights. Autocast is on.
+    checkpointing: bool = True
+
+
+JOBS = {
+    "sft": Job("SFT", checkpointing=False),
+    "sft-fp32": Job("SFT", torch.float32),
+    "dpo-lora": Job("DPO"),
+    "distillation": Job("Distillation"),
+    "trainer": Job("plain", checkpointing=False),
+}
+
+
+class Turns(transformers.TrainerCallback):
+    """Patches every other step, and keeps each side's seconds and peak bytes."""
+
+    def __init__(self, patch: Callable[[], Patch]) -> None:
+        self.steps: dict[bool, list[tuple[float, int]]] = {False: [], True: []}
+        self._make, self._started = patch, 0.0
+        self._patch: Patch | None = None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._patch = self._make() if state.global_step % 2 else None
+        gc.collect(1)
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        self._started = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        torch.cuda.synchronize()
+        if state.global_step > _UNTIMED_STEPS:
+            measured = time.perf_counter() - self._started, torch.cuda.max_memory_allocated()
+            self.steps[self._patch is not None].append(measured)
+        if self._patch is not None:
+            self._patch.undo()
+
+
+def new_model(dtype: torch.dtype, layers: int) -> Any:
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
+    config = transformers.Qwen3Config(**_SHAPE, **heads, num_hidden_layers=layers, tie_word_embeddings=True)
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def new_tokenizer() -> Any:
+    words = {"<end>": 0} | {f"w{index}": index for index in range(1, _WORDS)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<end>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<end>", eos_token="<end>")
+
+
+def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
+    """A step has `batch_size` sequences of `length` tokens. Where there is a prompt, it is an eighth of them."""
+    rows, prompt = options.batch_size // (2 if job.trainer == "DPO" else 1), options.length // 8
+    settings = {"output_dir": folder, "max_steps": _UNTIMED_STEPS + 2 * options.steps, "bf16": True}
+    settings |= {"per_device_train_batch_size": rows, "gradient_checkpointing": job.checkpointing}
+    settings |= {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+
+    def ids(length: int) -> list[list[int]]:
+        return [random.choices(range(1, _SHAPE["vocab_size"]), k=length) for _ in range(rows)]
+
+    def texts(length: int) -> list[str]:
+        return ["".join(f" w{1 + word % (_WORDS - 1)}" for word in row) for row in ids(length)]
+
+    model, table = new_model(job.dtype, options.layers), datasets.Dataset.from_dict
+    if job.trainer == "plain":
+        data = table(dict.fromkeys(("input_ids", "labels"), ids(options.length)))
+        return transformers.Trainer(model, transformers.TrainingArguments(**settings), train_dataset=data)
+    common = {"model": model, "processing_class": new_tokenizer()}
+    if job.trainer == "SFT":
+        config = trl.SFTConfig(**settings, max_length=None)
+        return trl.SFTTrainer(**common, args=config, train_dataset=table({"input_ids": ids(options.length)}))
+    if job.trainer == "DPO":
+        answers = {name: texts(options.length - prompt - 1) for name in ("chosen", "rejected")}  # TRL adds the end.
+        data, config = table({"prompt": texts(prompt), **answers}), trl.DPOConfig(**settings, max_length=None)
+        return trl.DPOTrainer(**common, args=config, train_dataset=data, peft_config=peft.LoraConfig(r=16))
+    teacher, data = new_model(torch.bfloat16, options.layers), table({"prompt": texts(prompt)})
+    config = trl.DistillationConfig(**settings, max_completion_length=options.length)
+    trainer = trl.DistillationTrainer(**common, teacher_model=teacher, args=config, train_dataset=data)
+    # Sampling uses no loss head, and its seconds would hide the step's milliseconds.
+    completions = ids(options.length - prompt)
+    trainer._generate_single_turn = lambda *_, **__: completions
+    return trainer
+
+
+def measure(name: str, options: argparse.Namespace) -> str:
+    job, settings = JOBS[name], {"warm_up": False, "strict": True, "memory_budget": options.memory_budget}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = new_trainer(job, options, folder)
+        plain = job.trainer == "plain"
+        turns = Turns(lambda: patch_transformers(trainer.model, **settings) if plain else patch_trl(**settings))
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(turns)
+        trainer.train()
+    (stock, stock_peaks), (ours, our_peaks) = (zip(*turns.steps[patched]) for patched in (False, True))
+    times = (f"{statistics.median(s) * 1e3:.1f} ({min(s) * 1e3:.0f} to {max(s) * 1e3:.0f})" for s in (stock, ours))
+    cells = [name, *times, f"{statistics.median(ours) / statistics.median(stock):.3f}"]
+    return " | ".join(["", *cells, *(f"{max(peaks) / 2**30:.2f}" for peaks in (stock_peaks, our_peaks)), ""]).strip()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--steps", type=int, default=8, help="timed steps of each side")
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--layers", type=int, default=28)
+    parser.add_argument("--memory-budget", type=float, help="bytes, or inf")
+    options = parser.parse_args()
+    if min(options.steps, options.layers, options.batch_size // 2, options.length // 8) < 1:
+        parser.error("--steps and --layers must be at least 1, --batch-size 2 and --length 8")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+
+    datasets.disable_progress_bars()
+    versions = ", ".join(f"{module.__name__} {module.__version__}" for module in (torch, transformers, trl))
+    print(f"{torch.cuda.get_device_name()}, {versions}")
+    print("| job | stock, ms | patched, ms | ratio | stock, GiB | patched, GiB |\n" + "| --- " * 6 + "|")
+    for name in options.jobs:
+        print(measure(name, options), flush=True)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
