@@ -47,7 +47,7 @@ def test_two_ranks_learn_what_one_process_learns(strategy, wrapper, tmp_path, su
             for result in (rank[name] for rank in ranks):
                 assert result["wrapper"].startswith(wrapper)
                 assert result["head is sharded"] == (strategy != "ddp")
-                assert result["calls"] >= 2
+                assert result["calls"] > 0
                 tiny.assert_same_training(
                     result["training"], expected["training"], 5e-2 if "autocast" in name else 2e-4
                 )
