@@ -206,6 +206,23 @@ def test_every_output_and_argument_of_the_logprob_seam(tokens):
 
 
 @quickly
+@pytest.mark.parametrize(
+    ("train", "cast", "given", "expected"),
+    [
+        (["hidden"], False, None, 448 * 2**20 + 8 * 2**17),
+        (None, False, None, None),
+        ([], True, None, None),
+        ([], False, 9, 9),
+    ],
+)
+def test_a_frozen_head_gets_more_scratch_unless_it_is_cast(train, cast, given, expected):
+    inputs = head(8, dtype=FP32, train=train)
+    with watching(patch_trl(warm_up=False, memory_budget=given)) as calls, torch.autocast(DEVICE.type, BF16, cast):
+        utils._ChunkedLogProbFunction.apply(inputs["hidden"], inputs["weight"], None, inputs["labels"], 1.0, 128)
+    assert calls[0][1]["memory_budget"] == expected
+
+
+@quickly
 def test_a_label_outside_its_support_scores_zero():
     inputs = head(2, dtype=FP32)
     support = torch.stack([(inputs["labels"] + 1) % 400, inputs["labels"] * 0 - 1], 1)

@@ -85,7 +85,8 @@ report()
         (("_triton/projection.py", "math.log2(math.e)", "1.4"), "linear_logprobs is wrong"),
         (
             ("_triton/statistics.py", "exps *= tl.exp2(", "exps *= 1.1 * tl.exp2("),
-            "linear_logprobs.*away from the labels",
+            # A GPU's generator draws other inputs, on which the gradient of hidden may show it first.
+            "linear_logprobs.*" + ("away from the labels" if DEVICE.type == "cpu" else "its gradient of"),
         ),
         (("_triton/divergence.py", "(1 - beta, beta)", "(math.nan, beta)"), "linear_jsd is wrong.*nan"),
     ],

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ._one_pass import scores_in_one_pass
-from ._operands import operand_fault, transform_fault
+from ._operands import Modes, operand_fault, transform_fault
 from ._patch import Patch
 
 _Stock = Callable[..., Any]
@@ -68,6 +68,8 @@ class Heads:
         head = self._whole_head(hidden, weight, bias)
         common = self._options(temperature, softcap, logit_scale)
         common.update(labels=targets, skip_ignored=False)  # TRL has dropped the ignored rows.
+        if common["memory_budget"] is None:
+            common["memory_budget"] = _budget_without_head_gradient(*head)
         plain = support_ids is None and score_ids is None and _ONE_PASS_OUTPUTS.issuperset(outputs)
         if plain and _summed.get() and torch.is_grad_enabled():
             scores = scores_in_one_pass(self._kernels, *head, common)
@@ -181,6 +183,18 @@ class Heads:
         if hidden.dtype == torch.float32 and torch.equal(narrow := hidden.to(weight.dtype), hidden):
             return narrow, weight, bias
         return hidden, weight.to(hidden.dtype), bias
+
+
+def _budget_without_head_gradient(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> int | None:
+    """TRL's own tile of 4096 by 32768, and most of the 0.5 GiB margin above it.
+
+    The kernels' default makes three times the launches, and a LoRA step is short of host time. A head that autocast
+    has to copy has no margin to spare.
+    """
+    learns = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
+    if learns or Modes.now(hidden.device).autocast not in (None, weight.dtype):
+        return None
+    return min(len(hidden), 4096) * 32768 * weight.element_size() + 448 * 2**20
 
 
 def _unsharded(parameter: Any) -> Any:
