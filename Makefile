@@ -7,15 +7,15 @@ ARGS ?=
 BIN := $(VENV)/bin
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil test lint lint-publishing bench build
+.PHONY: demo distil sft grpo test lint lint-publishing bench bench-steps build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
-distil: $(call installed,demo)
-	$(BIN)/python examples/distil.py $(ARGS)
+distil sft grpo: $(call installed,demo)
+	$(BIN)/python examples/$@.py $(ARGS)
 
-test: $(call installed,test)
+test: $(call installed,test) $(VENV)/earlier-trl
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(call installed,lint)
@@ -31,11 +31,18 @@ lint-publishing:
 bench: $(call installed,bench)
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
+bench-steps: $(call installed,bench)
+	$(BIN)/python benchmarks/steps.py $(ARGS)
+
 build:
 	$(PYTHON) tools/build_variants.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# A release that `patch_trl` must refuse.
+$(VENV)/earlier-trl: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==1.16.0
 
 $(call installed,%): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[$*]'

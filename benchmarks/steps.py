@@ -53,7 +53,7 @@ class Turns(transformers.TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._patch = self._make() if state.global_step % 2 else None
-        gc.collect(1)
+        gc.freeze()  # A full collection takes as long as half a step, and would fall on either side by chance.
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
         self._started = time.perf_counter()
@@ -150,6 +150,7 @@ def main() -> None:
     print("| job | stock, ms | patched, ms | ratio | stock, GiB | patched, GiB |\n" + "| --- " * 6 + "|")
     for name in options.jobs:
         print(measure(name, options), flush=True)
+        gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()
 

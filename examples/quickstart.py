@@ -87,7 +87,7 @@ def save_head(path: Path, model: Any, rows: Tensor) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
+    parser.add_argument("--model", default=setting.SMALL_MODEL, help="a Hub name or a folder")
     setting.add_training_options(parser, steps=4)
     parser.add_argument("--save-head", type=Path, help="save the head and the hidden states, for benchmarks/race.py")
     arguments = parser.parse_args()

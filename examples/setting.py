@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def fail(message: str) -> NoReturn:
     raise SystemExit(f"error: {message}")
@@ -27,6 +29,13 @@ def add_training_options(parser: argparse.ArgumentParser, steps: int) -> None:
     parser.add_argument("--steps", type=count, default=steps)
     parser.add_argument("--batch-size", type=count, default=2)
     parser.add_argument("--length", type=count, default=128, help="tokens in a sequence")
+
+
+def trainer_options(folder: str, steps: int, batch_size: int, device: torch.device) -> dict[str, Any]:
+    """For a short run that logs every step and saves nothing."""
+    options = {"output_dir": folder, "max_steps": steps, "per_device_train_batch_size": batch_size}
+    options |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    return options | {"use_cpu": device.type == "cpu", "bf16": device.type != "cpu", "gradient_checkpointing": False}
 
 
 def choose_device() -> torch.device:
@@ -52,7 +61,7 @@ def has_plain_head(model: Any, ids: Tensor) -> bool:
         return torch.allclose(projected, model(ids).logits, atol=1e-3)
 
 
-def load_model(option: str, name: str, length: int, device: torch.device) -> tuple[Any, Any]:
+def load_pretrained(option: str, name: str, length: int, device: torch.device) -> tuple[Any, Any]:
     """The FP32 model that `option` names, and its tokenizer."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
@@ -61,6 +70,12 @@ def load_model(option: str, name: str, length: int, device: torch.device) -> tup
         fail(f"cannot load {option} {name}: {error}")
     if length > getattr(model.config, "max_position_embeddings", length):
         fail(f"--length is over the {model.config.max_position_embeddings} positions of {name}")
+    return model, tokenizer
+
+
+def load_model(option: str, name: str, length: int, device: torch.device) -> tuple[Any, Any]:
+    """The same, for the examples that call the head themselves."""
+    model, tokenizer = load_pretrained(option, name, length, device)
     if not has_plain_head(model, torch.arange(1, 9, device=device)[None]):
         fail(f"{name} scales or caps its logits; this example takes a plain linear head")
     return model, tokenizer
