@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import tiny
 from harness import BF16, DEVICE, FP32, relative_error
@@ -257,6 +258,41 @@ def test_a_head_that_cannot_be_served_keeps_the_stock_path(alter, message):
 
 
 @quickly
+def test_a_global_hook_keeps_the_stock_path():
+    model = tiny.model()
+    with nn.modules.module.register_module_forward_hook(lambda m, _, out: out / 2 if m is model.lm_head else None):
+        assert_stock_with_one_warning(model, "the hook .* may need its logits")
+
+
+@quickly
+def test_a_head_inside_a_checkpoint_keeps_the_stock_path():
+    class Chunked(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            pairs = zip(self.model(input_ids).last_hidden_state, labels)
+            losses = (checkpoint(lambda x, y: plain_loss(self.lm_head(x), y), *p, use_reentrant=False) for p in pairs)
+            return transformers.modeling_outputs.CausalLMOutput(loss=sum(losses))
+
+    model = tiny.model()
+    model.__class__ = Chunked
+    assert_stock_with_one_warning(model, "inside a checkpoint")
+
+
+@quickly
+def test_a_batch_of_mixed_adapters_keeps_the_stock_path():
+    model = tiny.with_lora(tiny.model(), modules_to_save=["lm_head"]).eval()
+    inputs = tiny.batch() | {"adapter_names": ["default", "__base__"]}
+    expected = model(**inputs)
+    with patched(model), pytest.warns(FallbackWarning, match="the hook"):
+        torch.testing.assert_close(model(**inputs).loss, expected.loss)
+
+
+@quickly
+def test_a_head_that_peft_ties_to_a_saved_embedding():
+    options = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+    assert compare(tiny.with_lora(tiny.model(tie_word_embeddings=True), **options))[1].logits is None
+
+
+@quickly
 def test_a_real_z_loss_keeps_the_stock_path():
     model = tiny.model("bamba", z_loss_coefficient=0.1, attn_layer_indices=[1], **MAMBA)
     assert_stock_with_one_warning(model, "applies logsumexp")
@@ -417,6 +453,15 @@ def test_the_trainer_gets_logits_only_where_it_needs_them(tmp_path):
 
 
 @quickly
+def test_the_seq2seq_trainer_gets_logits_to_smooth(tmp_path):
+    options = tiny.arguments(tmp_path, predict_with_generate=True, label_smoothing_factor=0.1, generation_max_length=12)
+    trainer = transformers.Seq2SeqTrainer(tiny.model(), transformers.Seq2SeqTrainingArguments(**options))
+    expected = trainer.predict(data := tiny.dataset("tokens", rows=2))
+    with patched(trainer.model):
+        assert trainer.predict(data).metrics["test_loss"] == expected.metrics["test_loss"]
+
+
+@quickly
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_beside_trls_own_head(patch_first, tmp_path):
     pytest.importorskip("trl")
@@ -493,11 +538,15 @@ def test_neither_a_step_nor_a_handle_keeps_memory():
 
 
 @quickly
-def test_a_compiled_model():
+@pytest.mark.parametrize("ran_unpatched", [False, True])
+def test_a_compiled_model(ran_unpatched):
     model, graphs = tiny.model("gemma2", **FAMILIES["gemma2"][0]), []
     _, expected = step(model)
     torch.compiler.reset()
     compiled = torch.compile(model, backend=lambda graph, inputs: (graphs.append(graph), graph.forward)[1])
+    if ran_unpatched:
+        step(compiled, use_cache=False)
+        graphs.clear()
     with patched(model), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         outputs, gradients = step(compiled, use_cache=False)
@@ -507,6 +556,13 @@ def test_a_compiled_model():
     assert_same_tensors({name.removeprefix("_orig_mod."): value for name, value in gradients.items()}, expected)
     assert len(graphs) == count
     assert max(len(graph.graph.nodes) for graph in graphs) > 100  # The decoder is one graph still.
+
+
+@quickly
+def test_a_wrapper_whose_first_model_has_no_head():
+    wrapper = nn.ModuleList([tiny.model().model, tiny.model()])
+    with patched(wrapper):
+        assert wrapper[1](**tiny.batch()).logits is None
 
 
 @pytest.mark.parametrize("model", ["gpt2", nn.Linear(2, 2), lambda: tiny.model().model], ids=["name", "module", "base"])

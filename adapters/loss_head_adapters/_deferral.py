@@ -13,19 +13,31 @@ from ._head_module import HeadModule, head_fault
 from ._lazy_logits import Projection, map_stand_ins
 from ._patch import Patch
 
+_swapping = threading.Lock()
+
+
+def _saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+
 
 class _DeferredHead:
-    """Takes the head's place as its parent's attribute, so that the head's hooks fire only around real work."""
+    """Takes the head's place in its parent, so that the head's hooks fire only around real work."""
 
     def __init__(self, head: HeadModule, projections: list[Projection]) -> None:
         self._head, self._projections, self._thread = head, projections, threading.get_ident()
+        self._saving = _saved_tensor_hooks()
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or kwargs or len(args) != 1 or not isinstance(args[0], Tensor):
             return self._head.module(*args, **kwargs)
-        self._projections.append(Projection(self._head, args[0]))
-        return self._projections[-1].logits
+        projection = Projection(self._head, args[0])
+        self._projections.append(projection)
+        if _saved_tensor_hooks() == self._saving:
+            return projection.logits
+        # Backward will run this part of the forward again, with the real head.
+        projection.make_real("the model calls it inside a checkpoint")
+        return projection.logits._real
 
     @torch.compiler.disable
     def __getattr__(self, name: str) -> Any:
@@ -33,29 +45,30 @@ class _DeferredHead:
 
 
 class Deferral:
-    def __init__(self, patch: Patch, parent: nn.Module, name: str) -> None:
-        self._patch, self._parent, self._name = patch, parent, name
+    def __init__(self, patch: Patch, head: nn.Module, parent: Any, name: str) -> None:
+        self._patch, self._head, self._parent, self._name = patch, head, parent, name
         self._projections: list[Projection] = []
-        self._stand_in = _DeferredHead(HeadModule(parent.get_submodule(name), patch), self._projections)
+        # Among the modules, and not as a plain attribute: that is where a graph compiled without the patch looks.
+        parent._modules[name] = _DeferredHead(HeadModule(head, patch), self._projections)
 
     @staticmethod
     @torch.compiler.disable
     def begin(model: Any, patch: Patch) -> Deferral | None:
         """None where the stock path serves, or where another patch or thread has the head already."""
-        head = model.get_output_embeddings()
-        if isinstance(head, _DeferredHead):
-            return None
-        path, name = _path_to(model, head)
-        fault = _loss_fault(model) or _path_fault(path) or head_fault(head)
-        if fault is not None:
-            patch._decline(fault)
-            return None
-        deferral = Deferral(patch, path[-1], name)
-        return deferral if vars(path[-1]).setdefault(name, deferral._stand_in) is deferral._stand_in else None
+        with _swapping:
+            head = model.get_output_embeddings()
+            if isinstance(head, _DeferredHead):
+                return None
+            path, name = _path_to(model, head)
+            fault = _loss_fault(model) or _path_fault(path) or head_fault(head)
+            if fault is None:
+                return Deferral(patch, head, path[-1], name)
+        patch._decline(fault)
+        return None
 
     @torch.compiler.disable
     def restore_head(self) -> None:
-        del vars(self._parent)[self._name]
+        self._parent._modules[self._name] = self._head
 
     @torch.compiler.disable
     def finish(self, outputs: Any) -> tuple[Any, bool]:

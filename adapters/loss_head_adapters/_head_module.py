@@ -34,15 +34,26 @@ def head_fault(head: nn.Module) -> str | None:
     for linear in _linears(head):
         if getattr(getattr(linear, _forward_slot(linear)), "__func__", None) is not nn.Linear.forward:
             return f"it is a {type(linear).__module__}.{type(linear).__name__} with a forward of its own"
-    for module in {head, *_linears(head)}:
-        for hook in (
-            *module._forward_hooks.values(),
-            *module._backward_hooks.values(),
-            *module._backward_pre_hooks.values(),
-        ):
-            if not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS):
-                return f"the hook {getattr(hook, '__qualname__', type(hook).__name__)} may need its logits"
+    for hook in _hooks_on_logits(head):
+        if not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS):
+            return f"the hook {getattr(hook, '__qualname__', type(hook).__name__)} may need its logits"
     return None
+
+
+def _hooks_on_logits(head: nn.Module) -> Iterator[Any]:
+    for kind in ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        yield from getattr(nn.modules.module, f"_global{kind}").values()
+        for module in {head, *_linears(head)}:
+            yield from getattr(module, kind).values()
+    # With keywords from such a hook, PEFT splits a batch among the copies of the head and joins their logits.
+    yield from (head._forward_pre_hooks[key] for key in head._forward_pre_hooks_with_kwargs)
+
+
+def _vocab_size(linear: Any) -> int:
+    """Without gathering the weight. `out_features` is the last resort, since PEFT swaps it when it ties weights."""
+    weight = linear._parameters.get("weight")
+    shape: Any = getattr(weight, "ds_shape", getattr(weight, "shape", ()))
+    return shape[0] if len(shape) == 2 else linear.out_features
 
 
 @contextlib.contextmanager
@@ -60,7 +71,7 @@ def _shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
 class HeadModule:
     def __init__(self, module: nn.Module, patch: Patch) -> None:
         self.module, self._patch = module, patch
-        self.vocab_size: int = _linears(module)[-1].out_features
+        self.vocab_size = _vocab_size(_linears(module)[-1])
 
     def cross_entropy(
         self, hidden: Tensor, form: Form, target: Tensor, options: dict[str, Any]
@@ -79,7 +90,7 @@ class HeadModule:
             weight, bias = linear.weight, linear.bias
             fault = operand_fault(hidden, weight, bias)
             if fault is None and len(weight) != self.vocab_size:
-                fault = f"its weight has {len(weight)} rows, and its out_features is {self.vocab_size}"
+                fault = f"its weight has {len(weight)} rows, where {self.vocab_size} were expected"
             if fault is not None:
                 faults.append(fault)
                 return stock(hidden)

@@ -1,6 +1,6 @@
 """A stand-in for logits. It records what a model does to them, and turns cross entropy into a call of the kernels.
 
-Any operation that it cannot record makes the real logits and replays the rest, so a model never gets a wrong result.
+Any operation that it cannot record makes the real logits and replays the rest. It is no `Tensor` to `isinstance`.
 """
 
 from __future__ import annotations

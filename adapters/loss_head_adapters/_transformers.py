@@ -64,9 +64,15 @@ def _language_model(model: Any) -> Any:
         from transformers import PreTrainedModel
     except ImportError as error:
         raise LoadError(f"patch_transformers needs transformers, which does not import ({describe(error)})") from error
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if found is None or found.get_output_embeddings() is None:
+
+    def outermost(module: nn.Module) -> list[Any]:
+        """One inside another may never see the labels."""
+        is_model = isinstance(module, PreTrainedModel)
+        return [module] if is_model else [inner for child in module.children() for inner in outermost(child)]
+
+    candidates = outermost(model) if isinstance(model, nn.Module) else []
+    found = next((candidate for candidate in candidates if candidate.get_output_embeddings() is not None), None)
+    if found is None:
         raise TypeError(
             "model must be a transformers model with a language-model head, such as AutoModelForCausalLM gives, "
             f"got {type(model).__name__}"
@@ -137,7 +143,7 @@ def _replicate_for_data_parallel(model: Any) -> Any:
 
 def _serve_the_trainer(patch: ModelPatch) -> None:
     """`compute_metrics` and `predict` need logits, and the Trainer does not tell the model."""
-    from transformers import Trainer
+    from transformers import Seq2SeqTrainer, Trainer
 
     def prediction_step(
         theirs: Any, trainer: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
@@ -147,10 +153,11 @@ def _serve_the_trainer(patch: ModelPatch) -> None:
 
     def leave() -> None:
         _live.discard(patch)
-        if not _live:
+        while _trainer_cleanups and not _live:
             _trainer_cleanups.pop()()
 
     _live.add(patch)
     patch._cleanups.append(leave)
     if not _trainer_cleanups:
-        _trainer_cleanups.append(replace(Trainer, "prediction_step", prediction_step, lambda: bool(_live)))
+        for trainer in (Trainer, Seq2SeqTrainer):
+            _trainer_cleanups.append(replace(trainer, "prediction_step", prediction_step, lambda: bool(_live)))
