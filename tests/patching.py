@@ -1,0 +1,49 @@
+"""A step of a model, stock and under `patch_transformers`."""
+
+import torch
+from torch.nn import functional
+
+import tiny
+from loss_head_adapters import patch_transformers
+from tiny import assert_same_tensors, transformers, watching
+
+
+def step(model, **inputs):
+    """The outputs and gradients, with the same dropout each time."""
+    model.zero_grad()
+    torch.manual_seed(0)
+    outputs = model(**tiny.batch() | inputs)
+    (outputs[0] * 3).backward()
+    return outputs, {name: value.grad.clone() for name, value in model.named_parameters() if value.grad is not None}
+
+
+def patched(model, **options):
+    return patch_transformers(model, warm_up=False, **options)
+
+
+def compare(model, **inputs):
+    """Returns the patched outputs and the calls of the kernels."""
+    stock, expected = step(model, **inputs)
+    with watching(patched(model)) as calls:
+        ours, gradients = step(model, **inputs)
+    torch.testing.assert_close(ours[0], stock[0], rtol=1e-5, atol=1e-5)
+    assert_same_tensors(gradients, expected)
+    return stock, ours, calls
+
+
+class Custom(transformers.LlamaForCausalLM):
+    """Stands for remote code: `finish` takes the logits and the labels to the loss."""
+
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.model(input_ids).last_hidden_state)
+        return transformers.modeling_outputs.CausalLMOutput(loss=self.finish(logits, labels), logits=logits)
+
+
+def custom(finish):
+    model = tiny.model()
+    model.__class__, model.finish = Custom, finish
+    return model
+
+
+def plain_loss(logits, labels, **options):
+    return functional.cross_entropy(logits.reshape(-1, logits.size(-1)), labels.flatten(), **options)
