@@ -31,7 +31,7 @@ JOBS = {
     "sft-lora": ("SFT", {"lora": True}, ROWS, {}),
     "dft-starved": ("SFT", {}, 1, {"loss_type": "dft"}),
     "dpo": ("DPO", {}, ROWS, {}),
-    "distillation-starved": ("Distillation", {}, 1, {"beta": 0.5}),
+    "distillation-starved": ("Distillation", {}, 1, {"beta": 0.5, "pad_to_multiple_of": 8}),
 }
 
 
@@ -63,9 +63,9 @@ def fix_completions(trainer, data):
 
     def starved(batch):
         inputs = prepare(batch)
-        return inputs | {"completion_mask": inputs["completion_mask"] * (inputs["completion_ids"][:, -1:] == 3)}
+        return inputs | {"completion_mask": inputs["completion_mask"] * (inputs["completion_ids"][:, :1] == 3)}
 
-    trainer._generate_single_turn = lambda prompts, *_, **__: [[*ids[:5], 3 if ids == first else 2] for ids in prompts]
+    trainer._generate_single_turn = lambda prompts, *_, **__: [[3 if ids == first else 2, *ids[:5]] for ids in prompts]
     trainer._prepare_inputs = starved
 
 
