@@ -42,7 +42,8 @@ class Projection:
                 "this model passes its logits to an autograd Function, where their gradient would be lost. "
                 "Leave out patch_transformers, or the other fused loss"
             )
-        name = getattr(function, "__name__", repr(function)).strip("_")
+        # The single underscore of an in-place operation stays, so that `mul_` is not recorded as `mul`.
+        name = getattr(function, "__name__", repr(function)).removeprefix("__").removesuffix("__")
         logits = args[0] if args else None
         is_ours = isinstance(logits, LazyLogits) and logits._projection is self
         if is_ours and self.why_real is None and torch.is_grad_enabled() == self._modes.grad:
@@ -159,8 +160,7 @@ def _method(name: str) -> Any:
     def method(logits: LazyLogits, *args: Any, **kwargs: Any) -> Any:
         return logits._projection.apply(on_tensor, (logits, *args), kwargs)
 
-    # The underscore of an in-place method must survive, or `mul_` would be recorded as `mul`.
-    on_tensor.__name__ = name if name.startswith("__") or not name.endswith("_") else f"in-place {name[:-1]}"
+    on_tensor.__name__ = name
     return torch.compiler.disable(method)
 
 
