@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "torch-ext"))
 
 import torch
 import triton
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.backends.compiler import GPUTarget
 
 import loss_head
@@ -91,6 +92,15 @@ def common_calls(tokens):
     distil(tokens, torch.bfloat16, 0.5, memory_budget=1_000_000)
 
 
+def sliced_calls(tokens):
+    options = {"vocab_group": torch.distributed.group.WORLD}
+    linear(loss_head.linear_cross_entropy, tokens, torch.bfloat16, memory_budget=400_000, **options)
+    linear(loss_head.linear_logprobs, tokens, torch.bfloat16, frozen=True, memory_budget=100_000, **options)
+    from_logits(tokens, torch.bfloat16, **options)
+    for beta in (0, 0.5):
+        distil(tokens, torch.bfloat16, beta, memory_budget=1_000_000, **options)
+
+
 def demanding_calls():
     everything = {"outputs": ALL_OUTPUTS, "softcap": 30.0}
     for dtype in (torch.float16, torch.float32):
@@ -99,6 +109,7 @@ def demanding_calls():
     from_logits(8, torch.float16, vocab=1001, support=torch.zeros(2, 8, 3, dtype=torch.int32), **everything)
     distil(8, torch.float16, 1, softcap=30.0)
     distil(8, torch.float32, 0)
+    distil(8, torch.float16, 1, softcap=30.0, vocab_group=torch.distributed.group.WORLD)
 
 
 def describe(binary):
@@ -119,11 +130,14 @@ def main(name):
     compiled, hooked = compile_instead_of_launching(*TARGETS[name]), []
     # As in a process that has started vLLM.
     triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: hooked.append(fn.name)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
     for tokens in (8, 500):
         common_calls(tokens)
+        sliced_calls(tokens)
     common = list(compiled)
     for tokens in (1, 2, 16, 17, *range(100, 141, 5), 192, 256, 257, 1000):
         common_calls(tokens)
+        sliced_calls(tokens)
     recompiled = [binary.name for key, binary in compiled.items() if key not in common]
     demanding_calls()
     kernels = [describe(binary) | {"common": key in common} for key, binary in compiled.items()]

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 
@@ -17,6 +18,26 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def is_kernels_ci(config):
     """kernel-builder's run has the tests and a build, but not this project or its settings."""
     return config.option.markexpr == "kernels_ci"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="a skipped test or module is a failure")
+
+
+def refuse_skips(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return refuse_skips((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return refuse_skips((yield), collector.config)
 
 
 def pytest_configure(config):
@@ -103,11 +124,8 @@ def gemms(backend, monkeypatch):
             owner, name, lambda *args, **kwargs: (counted.append(work(*args)), real(*args, **kwargs))[1]
         )
 
-    for name in ("score_block", "project_gradient"):
+    for name in ("score_block", "project_gradient", "project_levels"):
         count(_backend.choose_backend(backend, DEVICE), name, projected)
-    count(
-        _backend.choose_backend(backend, DEVICE), "score_divergence", lambda a, b, *_: projected(a, 0) + projected(b, 0)
-    )
     for module in (_forward, _backward, _head, _divergence):
         count(module, "matmul", lambda out, a, b: a.numel() * b.shape[1] * (b.shape[1] > 1))
     return lambda inputs: sum(counted) / (inputs["hidden"].numel() * len(inputs["weight"]))
@@ -119,6 +137,14 @@ def hub():
 
     with Hub() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    from ranks import Ranks
+
+    with contextlib.closing(Ranks(lambda: tmp_path_factory.mktemp("ranks"))) as processes:
+        yield processes
 
 
 @pytest.fixture

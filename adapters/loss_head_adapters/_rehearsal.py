@@ -17,6 +17,8 @@ from ._builds import FUNCTIONS
 from ._operands import DTYPES
 
 _LOGIT_SPREAD = 2.0
+# A warm-up makes no collective, and writes nothing of the caller's.
+_NOT_REHEARSED = {"backend", "vocab_group", "sequence_parallel", "weight_grad"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +86,7 @@ def _names(name: str, given: Any, known: tuple[str, ...]) -> tuple[str, ...]:
 
 def _keywords(function: Any) -> set[str]:
     parameters = inspect.signature(function).parameters.values()
-    return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY} - {"backend"}
+    return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY} - _NOT_REHEARSED
 
 
 def rehearsal_for(

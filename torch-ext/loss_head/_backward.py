@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ._head import Head, HeadGradients, columns_of
+from ._hidden_gradient import HiddenGradient
 from ._matmul import matmul
 from ._picks import Picked
 from ._plan import Strategy
-from ._primitives import Terms, Upstream, WeightRows
+from ._primitives import Picks, Terms, Upstream, WeightRows
 from ._table import Row
 from ._terms import fp16_unit, row_scale_terms
 
@@ -23,15 +24,20 @@ def scale_formed(head: Head, grad_sum: Tensor, out: HeadGradients) -> Tensor | N
     Like `run_backward`, this writes dW and dbias to `out` and returns dX.
     """
     formed_hidden, formed = head.formed_gradients()
+    grad_hidden = HiddenGradient(head, head.table[Row.FORMED_SCALE] * grad_sum, formed_hidden)
+    grad_hidden.send()
     if formed.weight is not None and out.weight is not None:
-        head.backend.scale_rows(formed.weight, grad_sum.repeat(head.job.vocab), out.weight)
+        if out.accumulates:
+            out.weight.addcmul_(formed.weight, grad_sum)
+        else:
+            head.backend.scale_rows(formed.weight, grad_sum.repeat(head.shard.columns), out.weight)
     if formed.bias is not None and out.bias is not None:
         torch.mul(formed.bias, grad_sum, out=out.bias)
-    return hidden_gradient(head, formed_hidden, head.table[Row.FORMED_SCALE] * grad_sum)
+    return grad_hidden.result()
 
 
 def run_backward(
-    head: Head, upstream: Upstream, picked: Picked | None, out: HeadGradients, spent: Tensor
+    head: Head, upstream: Upstream, picked: Picked | None, all_picks: Picks | None, out: HeadGradients, spent: Tensor
 ) -> Tensor | None:
     """`spent` is a flag on the host, set once the stash no longer holds the E that forward kept."""
     if picked is not None and picked.alone:
@@ -40,14 +46,15 @@ def run_backward(
 
     largest = None if picked is None else picked.largest
     if head.plan.strategy is Strategy.FROZEN and upstream.is_row_scale:
-        terms, scale = row_scale_terms(head.table, upstream, head.job.vocab, head.transform, largest)
+        terms, scale = row_scale_terms(head.table, upstream, head.shard.vocab, head.transform, largest)
         assert terms.target is not None
-        plus = WeightRows(terms.target[:, None], head.weight, head.tokens.targets[:, None])
+        plus = WeightRows(terms.target[:, None], head.weight, head.targets[: len(scale), None])
         if picked is not None:
             plus = WeightRows(picked.over(scale).entries, head.weight, picked.columns)
-        return hidden_gradient(head, head.summed_rows(), scale, plus)
+        return HiddenGradient(head, scale, head.summed_rows(), plus).result()
 
-    terms, scale = head.terms(head.table, upstream, largest)
+    reach = head.unpicked_reach(slice(0, head.tokens.active), all_picks, head.tokens.targets, head.shard.vocab)
+    terms, scale = head.terms(head.table, upstream, largest, reach)
     # Under a softcap E is no plain exponential, so its logarithm does not give the entropy's gradient.
     use_kept = (
         head.plan.strategy is Strategy.KEEP and not spent and not (head.job.softcapped and terms.slope is not None)
@@ -56,24 +63,27 @@ def run_backward(
         spent.fill_(1)
 
     def dense(exps: Tensor, rows: slice, cols: slice) -> Tensor:
-        kept = use_kept and rows.start == 0 and cols.stop == head.job.vocab
+        kept = use_kept and rows.start == 0 and cols.stop == head.shard.columns
         return _block_gradient(head, exps, rows, cols, terms.of(rows), kept)
 
-    summed = head.table.new_empty(head.tokens.active, head.job.width) if head.job.hidden_grad else None
-    _multiply_blocks(head, dense, None if picked is None else picked.over(scale), scale, summed, out)
-    return hidden_gradient(head, summed, scale)
+    grad_hidden = HiddenGradient(head, scale)
+    _multiply_blocks(head, dense, None if picked is None else picked.over(scale), scale, grad_hidden, out)
+    return grad_hidden.result()
 
 
 def _from_picks_alone(head: Head, picked: Picked, out: HeadGradients) -> Tensor | None:
     """Under a support, dZ is 0 outside it: nothing is projected, and with few picks dX needs no GEMM either."""
     scale = fp16_unit(picked.largest).masked_fill_(picked.largest == 0, 0)
     picked, gathers = picked.over(scale), not head.job.many_picks
-    summed = head.table.new_zeros(head.tokens.active, head.job.width) if head.job.hidden_grad else None
-    if not gathers or head.job.weight_grad or head.job.bias_grad:
-        sums = None if gathers else summed
-        _multiply_blocks(head, lambda exps, *_: exps.view(head.hidden.dtype).zero_(), picked, scale, sums, out)
     plus = WeightRows(picked.entries, head.weight, picked.columns) if gathers else None
-    return hidden_gradient(head, summed, scale, plus)
+    grad_hidden = HiddenGradient(head, scale, plus=plus)
+    if gathers and grad_hidden.summed is not None:
+        grad_hidden.summed.zero_()
+        grad_hidden.send()
+    if not gathers or head.job.weight_grad or head.job.bias_grad:
+        by_gemm = None if gathers else grad_hidden
+        _multiply_blocks(head, lambda exps, *_: exps.view(head.hidden.dtype).zero_(), picked, scale, by_gemm, out)
+    return grad_hidden.result()
 
 
 def _multiply_blocks(
@@ -81,10 +91,10 @@ def _multiply_blocks(
     fill: Callable[[Tensor, slice, slice], Tensor],
     picked: Picked | None,
     scale: Tensor,
-    summed: Tensor | None,
+    grad_hidden: HiddenGradient | None,
     out: HeadGradients,
 ) -> None:
-    """Runs dX, unscaled, into `summed`, and dW. `fill` turns a block's memory into its dense gradient.
+    """Runs dX and dW. `fill` turns a block's memory into its dense gradient.
 
     The kept block comes first, and its memory then serves the others.
     """
@@ -93,13 +103,15 @@ def _multiply_blocks(
         weight_out = weight_sum = None if out.weight is None else out.weight[cols]
         if weight_out is not None and weight_out.dtype != torch.float32 and len(head.row_spans) > 1:
             weight_sum = torch.empty_like(weight_out, dtype=torch.float32)
-        sums = HeadGradients(weight_sum, None if out.bias is None else out.bias[cols])
+        sums = HeadGradients(weight_sum, None if out.bias is None else out.bias[cols], out.accumulates)
         for rows in head.row_spans:
             gradient = fill(head.exps_in(scratch, rows, cols), rows, cols)
             if picked is not None:
                 head.backend.put_picks(gradient, picked.columns[rows], picked.entries[rows], cols.start)
-            if summed is not None:
-                matmul(summed[rows], gradient, head.weight[cols], add=cols.stop < head.job.vocab)
+            if grad_hidden is not None and grad_hidden.summed is not None:
+                matmul(grad_hidden.summed[rows], gradient, head.weight[cols], add=cols.stop < head.shard.columns)
+                if cols.start == 0 and rows.stop == head.tokens.active:
+                    grad_hidden.send()
             head.add_head_gradients(sums, gradient, scale[rows], rows)
         if weight_out is not None and weight_sum is not None and weight_sum is not weight_out:
             weight_out.copy_(weight_sum)
@@ -115,13 +127,4 @@ def _block_gradient(head: Head, exps: Tensor, rows: slice, cols: slice, terms: T
 
 def _nearly_uniform(head: Head, rows: slice) -> Tensor:
     """Tokens whose logits spread by under 0.5. The logarithm of a bf16 E is too coarse for their entropy's gradient."""
-    return head.table[Row.ENTROPY, rows] > max(math.log(head.job.vocab) - 0.5**2 / 2, 0)
-
-
-def hidden_gradient(head: Head, summed: Tensor | None, scale: Tensor, plus: WeightRows | None = None) -> Tensor | None:
-    if summed is None:
-        return None
-    all_listed = head.tokens.active == head.tokens.total
-    out = torch.empty_like(head.hidden) if all_listed else torch.zeros_like(head.hidden)
-    head.backend.scale_rows(summed, scale, out, scatter=head.tokens.positions, plus=plus)
-    return out
+    return head.table[Row.ENTROPY, rows] > max(math.log(head.shard.vocab) - 0.5**2 / 2, 0)

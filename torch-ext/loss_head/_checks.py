@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ._backend import BACKENDS
 from ._schema import OUTPUTS
+from ._shard import Sharding
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _INTEGERS = (torch.int32, torch.int64)
@@ -138,6 +140,53 @@ def vocab_size(value: Any, columns: int) -> int:
     if not 1 <= integer("vocab_size", value) <= columns:
         raise ValueError(f"vocab_size must be between 1 and the head's {columns} columns, got {value}")
     return int(value)
+
+
+def sharding(vocab: Any, rows: int, group: Any, sequence_parallel: Any) -> Sharding:
+    """`vocab` is the argument `vocab_size`, and `rows` are those of this rank's head."""
+    flag("sequence_parallel", sequence_parallel)
+    if group is None and sequence_parallel:
+        raise ValueError("sequence_parallel=True needs a vocab_group, got None")
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"vocab_group must be a process group that this rank belongs to, or None, got {group!r}")
+    ranks = 1 if group is None else group.size()
+    vocab = vocab_size(vocab, rows * ranks)
+    if group is None or ranks == 1:
+        return Sharding(vocab, vocab, "", 1, False)
+    return Sharding(vocab, vocab if vocab <= rows else rows, group.group_name, ranks, sequence_parallel)
+
+
+def all_tokens(hidden: Tensor, sharding: Sharding) -> tuple[str, Tensor]:
+    """A name and a stand-in for the tokens that labels, masks and results cover."""
+    if not sharding.sequence_parallel:
+        return "hidden", hidden
+    if hidden.ndim < 2:
+        raise ValueError(f"sequence_parallel=True needs hidden of shape [tokens, ..., H], got {list(hidden.shape)}")
+    shape = hidden.shape[0] * sharding.ranks, *hidden.shape[1:]
+    return f"the {sharding.ranks} ranks' hidden, joined along its first dimension,", hidden.new_empty(()).expand(shape)
+
+
+def weight_grad(value: Any, weight: Tensor) -> Tensor | None:
+    if value is not None:
+        tensor("weight_grad", value, (torch.float32,), weight.device)
+        shape("weight_grad", value, weight.shape, "that of weight")
+        if value.requires_grad:
+            raise ValueError("weight_grad must be a buffer that does not require grad, got one that does")
+        if not value.is_contiguous():
+            no_overlap("weight_grad needs a buffer", value)
+    return value
+
+
+def no_overlap(demand: str, values: Tensor) -> None:
+    """Each dimension must step over all that the finer ones reach, as in any slice or permutation."""
+    reach = 0
+    for stride, size in sorted(zip(values.stride(), values.shape)):
+        if size > 1 and stride <= reach and values.numel() > 0:
+            raise ValueError(
+                f"{demand} whose elements do not share memory, "
+                f"got shape {list(values.shape)} with strides {list(values.stride())}"
+            )
+        reach += stride * (size - 1)
 
 
 def memory_budget(value: Any) -> int | None:

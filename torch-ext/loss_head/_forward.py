@@ -15,8 +15,10 @@ from ._matmul import matmul
 from ._objective import Objective
 from ._plan import Strategy
 from ._primitives import Block, Terms
-from ._table import Row
+from ._table import ELSEWHERE, Row
 from ._terms import FP16_CEILING, lift_to_top, top_level
+
+_SAMPLED_COLUMNS = 256
 
 
 def run_forward(head: Head, objective: Objective, token_weights: Tensor | None) -> None:
@@ -32,51 +34,69 @@ def run_forward(head: Head, objective: Objective, token_weights: Tensor | None) 
 
 def _strips(head: Head) -> Iterator[tuple[slice, Block, Tensor]]:
     """Each span of tokens, with its block of all columns and its part of the table."""
-    for span in head.row_spans:
-        rows = span if span.start == 0 else head.tokens.settled(span)
+    for span in head.row_spans if head.shard.columns else ():
+        rows = head.tokens.startable(span)
         if rows.start < rows.stop:
             yield rows, head.strip(rows), head.table[:, rows]
 
 
-def _finish(head: Head, strip: Block, table: Tensor) -> None:
-    head.backend.finish(table, strip.targets, head.job.vocab, head.transform, head.wanted)
+def _choose_ref(head: Head, strip: Block, table: Tensor) -> None:
+    """Where another rank has the target, the highest of a few columns stands in for it."""
+    if not head.shard.is_whole:
+        sample = strip.hidden @ strip.weight[:_SAMPLED_COLUMNS].T
+        highest = (sample if strip.bias is None else sample + strip.bias[:_SAMPLED_COLUMNS]).argmax(1).int()
+        strip = strip._replace(targets=torch.where(strip.targets == ELSEWHERE, highest, strip.targets))
+    head.backend.choose_ref(strip, table)
+
+
+def _finish(head: Head, span: slice, stored: Tensor | None = None) -> None:
+    """`stored` is the first rows' E, or E @ W. Another rank's levels may outgrow its REF."""
+    rows, gain = span if head.shard.is_whole else head.tokens.settled(span), head.transform.gain
+    table, targets = head.table[:, rows], head.tokens.targets[rows]
+    if not head.shard.is_whole:
+        head.shard.join(head.backend, table, targets, span.stop - span.start, gain, head.wanted)
+        if stored is not None and len(stored := stored[: len(targets)]):
+            head.backend.raise_ref(table[:, : len(stored)], stored, gain)
+    if len(targets):
+        head.backend.finish(table[:, : len(targets)], targets, head.shard.vocab, head.transform, head.wanted)
 
 
 def _score(head: Head) -> None:
     """Scores every block. The first rows' last block is the one that KEEP keeps."""
+    kept = None
     for rows, strip, table in _strips(head):
         for cols in head.col_spans:
             exps = None
-            if head.plan.strategy is Strategy.KEEP and rows.start == 0 and cols.stop == head.job.vocab:
-                head.backend.choose_ref(strip, table)
-                exps = head.exps_in(head.stash, rows, cols)
+            if head.plan.strategy is Strategy.KEEP and rows.start == 0 and cols.stop == head.shard.columns:
+                _choose_ref(head, strip, table)
+                exps = kept = head.exps_in(head.stash, rows, cols)
             head.backend.score_block(columns_of(strip, cols), table, head.wanted, exps)
-        _finish(head, strip, table)
+    _finish(head, head.walked, kept)
 
 
 def _score_and_sum(head: Head) -> None:
     """Sums E @ W over the others' columns, so that backward has only rows to scale."""
     scratch, summed = head.new_scratch(), head.summed_rows()
     for rows, strip, table in _strips(head):
-        head.backend.choose_ref(strip, table)
+        _choose_ref(head, strip, table)
         for cols in head.col_spans:
             block = columns_of(strip, cols)
             head.backend.score_block(block, table, head.wanted, head.exps_in(scratch, rows, cols), summed[rows])
             active = head.tokens.settled(rows)
             if active.stop == 0:
-                return
+                break
             exps, factor = head.exps_in(scratch, active, cols), None
             if head.picks is not None:  # Like the target, they are added in backward.
                 head.backend.put_picks(exps, head.picks.columns[active], None, cols.start)
             if block.weight.dtype == torch.float16:
                 exps, factor = _exps_as_fp16(head, exps, active, cols)
             matmul(summed[active], exps, block.weight, add=cols.start > 0, factor=factor)
-        _finish(head, strip, table)
+    _finish(head, head.walked, summed if head.shard.columns else None)
 
 
 def _exps_as_fp16(head: Head, exps: Tensor, rows: slice, cols: slice) -> tuple[Tensor, Tensor]:
     """E in fp16, with the highest that it can hold so far at the ceiling, and the column that scales it back."""
-    table, reach = head.table[:, rows], head.unpicked_reach(rows, cols.stop)
+    table, reach = head.table[:, rows], head.unpicked_reach(rows, head.picks, head.targets, cols.stop)
     top = top_level(table)
     linear = torch.full_like(top, FP16_CEILING) if reach is None else FP16_CEILING / reach
     scaled = head.gradient_from_exps(exps, rows, cols, Terms(top, linear))
@@ -86,15 +106,18 @@ def _exps_as_fp16(head: Head, exps: Tensor, rows: slice, cols: slice) -> tuple[T
 def _score_and_form(head: Head, objective: Objective, token_weights: Tensor | None) -> None:
     """Forms the gradients for an upstream gradient of 1. They stay FP32 until the real one is known."""
     scratch, (formed_hidden, formed) = head.new_scratch(), head.formed_gradients()
-    (cols,) = head.col_spans
+    cols = slice(0, head.shard.columns)
     weights = head.tokens.take(head.table.new_ones(head.tokens.total) if token_weights is None else token_weights)
-    for span, strip, span_table in _strips(head):
-        head.backend.choose_ref(strip, span_table)
-        head.backend.score_block(strip, span_table, head.wanted, head.exps_in(scratch, span, cols))
-        _finish(head, strip, span_table)
+    for span in head.plan.row_spans(head.walked.stop):
+        rows, exps = head.tokens.startable(span), None
+        if rows.start < rows.stop and cols.stop:
+            strip, exps = head.strip(rows), head.exps_in(scratch, rows, cols)
+            _choose_ref(head, strip, head.table[:, rows])
+            head.backend.score_block(strip, head.table[:, rows], head.wanted, exps)
+        _finish(head, span, exps)
         rows = head.tokens.settled(span)
-        if rows.stop == 0:
-            return
+        if exps is None or rows.stop == 0:
+            continue
         table = head.table[:, rows]
         terms, scale = head.terms(table, objective.upstream(table, weights[rows]))
         gradient = head.gradient_from_exps(head.exps_in(scratch, rows, cols), rows, cols, terms)

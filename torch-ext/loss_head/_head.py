@@ -11,6 +11,7 @@ from torch import Tensor
 from ._matmul import matmul
 from ._plan import Job, Plan, col_pitch, formed_sizes
 from ._primitives import Backend, Block, Picks, Terms, Transform, Upstream, exponentials_dtype
+from ._shard import Shard
 from ._table import Row, Wanted
 from ._terms import fp16_unit, lift_to_top, normalised_terms, row_scale_terms
 from ._tokens import Tokens
@@ -21,12 +22,13 @@ class HeadGradients(NamedTuple):
 
     weight: Tensor | None
     bias: Tensor | None
+    accumulates: bool = False  # dW is added to what `weight` holds
 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
     hidden: Tensor  # [all tokens, H], contiguous
-    weight: Tensor  # [V, H], without padding
+    weight: Tensor  # [V, H]: this rank's rows, without padding
     bias: Tensor | None  # [V], FP32
     transform: Transform
     wanted: Wanted
@@ -36,6 +38,8 @@ class Head:
     job: Job
     plan: Plan
     backend: Backend
+    shard: Shard
+    targets: Tensor  # of the whole listing, and like the picks' columns counted from this rank's first
     picks: Picks | None = None
 
     @property
@@ -43,8 +47,13 @@ class Head:
         return self.plan.row_spans(self.tokens.active)
 
     @property
+    def walked(self) -> slice:
+        """The rows that a loop with collectives walks: ignored ones too, so that their number chooses no collective."""
+        return slice(0, self.tokens.active if self.shard.is_whole else self.tokens.total)
+
+    @property
     def col_spans(self) -> list[slice]:
-        return self.plan.col_spans(self.job.vocab)
+        return self.plan.col_spans(self.shard.columns)
 
     def strip(self, rows: slice) -> Block:
         """The block of these tokens and all columns."""
@@ -52,11 +61,11 @@ class Head:
             hidden=self.tokens.take(self.hidden, rows),
             weight=self.weight,
             bias=self.bias,
-            targets=self.tokens.targets[rows],
+            targets=self.targets[rows],
             first=0,
             first_row=rows.start,
             device_count=self.tokens.device_count,
-            vocab=self.job.vocab,
+            vocab=self.shard.vocab,
             transform=self.transform,
             workspace=self.plan.workspace,
             picks=None if self.picks is None else self.picks.of(rows),
@@ -78,36 +87,37 @@ class Head:
 
     def formed_gradients(self) -> tuple[Tensor | None, HeadGradients]:
         """The stash as FP32 gradients: dX before its row scale, and the head's."""
-        job, sizes = self.job, formed_sizes(self.job, self.tokens.active)
+        job, sizes, columns = self.job, formed_sizes(self.job, self.tokens.active), self.shard.columns
         weight, bias, hidden = self.stash.view(torch.float32)[: sum(sizes)].split(sizes)
         return hidden.view(-1, job.width) if job.hidden_grad else None, HeadGradients(
-            weight[: job.vocab * job.width].view(job.vocab, job.width) if job.weight_grad else None,
-            bias[: job.vocab] if job.bias_grad else None,
+            weight[: columns * job.width].view(columns, job.width) if job.weight_grad else None,
+            bias[:columns] if job.bias_grad else None,
         )
 
-    def terms(self, table: Tensor, upstream: Upstream, largest: Tensor | None = None) -> tuple[Terms, Tensor]:
+    def terms(
+        self, table: Tensor, upstream: Upstream, largest: Tensor | None = None, reach: Tensor | None = None
+    ) -> tuple[Terms, Tensor]:
         """Coefficients and row scales of dZ. Where `linear` is None, dZ is E but for the targets' entries."""
         if upstream.is_row_scale and self.hidden.dtype != torch.float16:
-            return row_scale_terms(table, upstream, self.job.vocab, self.transform, largest)
-        reach = self.unpicked_reach(slice(0, self.tokens.active), self.job.vocab)
-        return normalised_terms(table, upstream, self.job.vocab, self.transform, largest, reach)
+            return row_scale_terms(table, upstream, self.shard.vocab, self.transform, largest)
+        return normalised_terms(table, upstream, self.shard.vocab, self.transform, largest, reach)
 
-    def unpicked_reach(self, rows: slice, seen: int) -> Tensor | None:
-        """Bounds e^d and -d e^d off the picks, in the first `seen` columns; None for a bound of 1.
+    def unpicked_reach(self, rows: slice, picks: Picks | None, targets: Tensor, seen: int) -> Tensor | None:
+        """Bounds e^d and -d e^d off the picks, in the `seen` columns that the table holds; None for a bound of 1.
 
         Where TOP is a confident pick, scaling for it would leave all the other columns below fp16's range.
         """
-        if self.picks is None or self.hidden.dtype != torch.float16 or not self.wanted & Wanted.TAIL:
+        if picks is None or self.hidden.dtype != torch.float16 or not self.wanted & Wanted.TAIL:
             return None
-        (columns, _, levels), table = self.picks.of(rows), self.table[:, rows]
-        others = (columns < seen) & (columns != self.tokens.targets[rows, None])
+        (columns, _, levels), table = picks.of(rows), self.table[:, rows]
+        others = (columns >= 0) & (columns < seen) & (columns != targets[rows, None])
         leads = (others & (levels == table[Row.TOP, :, None])).any(1) & (table[Row.MASS] < 1.5)
         # -d is under 100 wherever e^d is not 0.
         return torch.where(leads, (100 * table[Row.TAIL]).clamp_(2.0**-80, 1), 1)
 
     def gradient_from_exps(self, exps: Tensor, rows: slice, cols: slice, terms: Terms) -> Tensor:
         """Turns a block of E into dZ, up to its row scale, in place."""
-        targets = self.tokens.targets[rows] - cols.start
+        targets = self.targets[rows] - cols.start
         if terms.linear is not None:
             gradient, lift = exps.view(self.hidden.dtype), lift_to_top(self.table[:, rows], self.transform)
             self.backend.exps_to_gradient(exps, targets, lift, terms, gradient, self.plan.workspace)
@@ -119,7 +129,7 @@ class Head:
         return exps.scatter_(1, inside, entries)
 
     def add_head_gradients(self, sums: HeadGradients, gradient: Tensor, scale: Tensor, rows: slice) -> None:
-        """dW = dZᵀ @ (scale * X) for one block; dbias is the same with X = 1. The first row span overwrites."""
+        """dW = dZᵀ @ (scale * X) for one block; dbias is the same with X = 1. The first row span starts the sums."""
         if sums.bias is not None:
             factor = self._fp16_factor(scale, None)
             column = (scale if factor is None else scale / factor).to(gradient.dtype)
@@ -129,7 +139,7 @@ class Head:
             scaled = self.hidden.new_empty(len(scale), self.job.width)
             scale = scale if factor is None else scale / factor
             self.backend.scale_rows(self.hidden, scale, scaled, gather=self.tokens.positions[rows])
-            matmul(sums.weight, gradient.T, scaled, add=rows.start > 0, factor=factor)
+            matmul(sums.weight, gradient.T, scaled, add=rows.start > 0 or sums.accumulates, factor=factor)
 
     def _fp16_factor(self, scale: Tensor, rows: slice | None) -> Tensor | None:
         """A power of two that brings `scale * hidden[rows]`, or `scale` alone, into fp16's range."""

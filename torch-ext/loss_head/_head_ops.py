@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._head import HeadGradients
+from ._ops import add_op_namespace_prefix
+from ._schema import schema
+from ._shard import Shard, sharding_of
 from ._tokens import Tokens
 
 # The ledger is a host tensor, which the compiler's own CUDA graphs cannot hold. torch.cuda.graph is not affected.
@@ -16,42 +19,100 @@ TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 class Operands(NamedTuple):
-    hidden: Tensor
+    hidden: Tensor  # of all tokens
     weight: Tensor
     bias: Tensor | None
 
-    def prepared(self, vocab: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    def prepared(self, columns: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """As `Head` holds them."""
-        bias = None if self.bias is None else self.bias[:vocab].float().contiguous()
-        return self.hidden.contiguous(), self.weight[:vocab], bias
+        bias = None if self.bias is None else self.bias[:columns].float().contiguous()
+        return self.hidden.contiguous(), self.weight[:columns], bias
 
-    def empty_gradients(self, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
-        """A gradient that is not wanted has no elements: an op cannot return None."""
-        pairs = zip(self, wanted)
-        return tuple(
-            like.new_empty(like.shape) if like is not None and w else self.hidden.new_empty(0) for like, w in pairs
-        )
+
+def gathered_output(hidden: Tensor, settings: Any) -> Tensor:
+    """All ranks' tokens, for backward. Without sequence parallelism they are an input, which an op may not return."""
+    return hidden if settings.sequence_parallel else hidden.new_empty(0)
+
+
+def fake_all_tokens(hidden: Tensor, settings: Any) -> Tensor:
+    return hidden.new_empty(hidden.shape[0] * sharding_of(settings).token_slices, hidden.shape[1])
 
 
 class GradientBuffers:
     """dW and dbias of a padded head, of which the engine writes the vocabulary's part, `out`."""
 
     def __init__(
-        self, operands: Operands, wanted: Sequence[bool], vocab: int, dtype: torch.dtype | None = None
+        self,
+        operands: Operands,
+        wanted: Sequence[bool],
+        shard: Shard,
+        accumulator: Tensor | None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        """`dtype` is the one in which dW is written, if not the weight's."""
-        self._operands, weight = operands, operands.weight
-        self._weight = weight.new_empty(weight.shape, dtype=dtype) if wanted[1] else None
+        """`dtype` is the one in which dW is written, if not the weight's. An `accumulator` takes dW instead."""
+        self._operands, self._shard, self._hidden_grad, weight = operands, shard, wanted[0], operands.weight
+        self._weight = weight.new_empty(weight.shape, dtype=dtype) if wanted[1] and accumulator is None else None
         self._bias = weight.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
-        if self._weight is not None and vocab < len(weight):
-            self._weight[vocab:] = 0
-        self.out = HeadGradients(*(None if whole is None else whole[:vocab] for whole in (self._weight, self._bias)))
+        if self._weight is not None and shard.columns < len(weight):
+            self._weight[shard.columns :] = 0
+        whole = self._weight if accumulator is None else accumulator, self._bias
+        weight_out, bias_out = (None if grad is None else grad[: shard.columns] for grad in whole)
+        self.out = HeadGradients(weight_out, bias_out, accumulates=accumulator is not None)
 
     def results(self, grad_hidden: Tensor | None) -> tuple[Tensor, ...]:
+        """A gradient that is not returned has no elements: an op cannot return None."""
         pairs, hidden = zip((grad_hidden, self._weight, self._bias), self._operands), self._operands.hidden
         return tuple(
             hidden.new_empty(0) if grad is None or like is None else grad.to(like.dtype) for grad, like in pairs
         )
+
+    def idle_results(self) -> tuple[Tensor, ...]:
+        """For a rank with no token or no column. It still receives the others' dX."""
+        if self._weight is not None:
+            self._weight.zero_()
+        hidden, shard = self._operands.hidden, self._shard
+        if not self._hidden_grad:
+            return self.results(None)
+        return self.results(shard.start_sum(hidden.new_zeros(hidden.shape, dtype=torch.float32))())
+
+
+class BackwardOp:
+    """Registers `compute(accumulator, hidden, weight, bias, *tensors, *settings)`, which returns dX, dW and dbias.
+
+    It becomes two ops, so that a call with no accumulator is a pure one to the compiler.
+    """
+
+    def __init__(self, name: str, tensors: str, settings: Any, compute: Callable[..., tuple[Tensor, ...]]) -> None:
+        def fake(accumulator: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
+            (hidden, weight, bias), given = inputs[:3], settings(*inputs[-len(settings._fields) :])
+            own_rows = hidden.shape[0] // sharding_of(given).token_slices
+            return (
+                hidden.new_empty((own_rows, hidden.shape[1]) if given.hidden_grad else 0),
+                weight.new_empty(weight.shape if given.weight_grad and accumulator is None else 0),
+                bias.new_empty(bias.shape) if given.bias_grad else hidden.new_empty(0),
+            )
+
+        def define(name: str, tensors: str, mutated: tuple[str, ...], *given: None) -> Any:
+            op = torch.library.custom_op(
+                add_op_namespace_prefix(name),
+                lambda *inputs: compute(*given, *inputs),
+                mutates_args=mutated,
+                schema=schema(tensors, settings, results=3),
+                tags=TAGS,
+            )
+            torch.library.register_fake(add_op_namespace_prefix(name), lambda *inputs: fake(*given, *inputs))
+            return op
+
+        self._returning = define(name, tensors, (), None)
+        self._adding = define(f"{name}_into", f"Tensor(a!) accumulator, {tensors}", ("accumulator",))
+
+    def __call__(self, ctx: Any, *tensors: Tensor | None) -> list[Tensor | None]:
+        hidden_grad, weight_grad, bias_grad = ctx.settings.gradients
+        if weight_grad and ctx.accumulator is not None:
+            grads, weight_grad = self._adding(ctx.accumulator, *tensors, *ctx.settings), False
+        else:
+            grads = self._returning(*tensors, *ctx.settings)
+        return [grad if wanted else None for grad, wanted in zip(grads, (hidden_grad, weight_grad, bias_grad))]
 
 
 def new_ledger(tokens: Tokens) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _checks as check
 from ._linear_op import LinearSettings
 from ._plan import are_many
+from ._shard import Sharding
 
 
 def linear_settings(
@@ -18,7 +19,7 @@ def linear_settings(
     bias: Tensor | None,
     transform: tuple[Any, Any, Any],
     *,
-    vocab: int,
+    sharding: Sharding,
     outputs: str,
     ignore_index: int,
     memory_budget: Any,
@@ -33,9 +34,9 @@ def linear_settings(
     """Checks the arguments that are typed Any."""
     grad_enabled, widths = torch.is_grad_enabled(), [given.shape[1] for given in (support, ids) if given is not None]
     return LinearSettings(
+        *sharding,
         *check.transform(*transform),
         ignore_index=ignore_index,
-        vocab=vocab,
         outputs=outputs,
         backend=check.backend(backend),
         skip_ignored=check.flag("skip_ignored", skip_ignored),
@@ -49,7 +50,7 @@ def linear_settings(
         z_loss=check.not_negative("z_loss", z_loss),
         picked=len(widths) > 0,
         supported=support is not None,
-        many_picks=True if are_many(sum(widths), vocab) else False,  # noqa: SIM210  The widths may be symbolic.
+        many_picks=True if are_many(sum(widths), sharding.widest) else False,  # noqa: SIM210  The widths may be symbolic.
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,9 @@ from . import _checks as check
 from ._linear_call import gemm_operands, given_divisor, linear_settings
 from ._linear_op import linear_forward
 from ._results import CrossEntropy, TokenScores
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def linear_cross_entropy(
@@ -29,6 +34,9 @@ def linear_cross_entropy(
     vocab_size: int | None = None,
     memory_budget: float | None = None,
     skip_ignored: bool = True,
+    vocab_group: ProcessGroup | None = None,
+    sequence_parallel: bool = False,
+    weight_grad: Tensor | None = None,
     backend: str = "auto",
 ) -> CrossEntropy:
     """The cross entropy of `hidden @ weight.T + bias`, with its negative log-likelihood, entropy and accuracy.
@@ -45,7 +53,8 @@ def linear_cross_entropy(
     The other arguments are those of `linear_logprobs`.
     """
     check.head(hidden, weight, bias)
-    flat_labels = check.labels(labels, "hidden", hidden)
+    sharding = check.sharding(vocab_size, weight.shape[0], vocab_group, sequence_parallel)
+    flat_labels = check.labels(labels, *check.all_tokens(hidden, sharding))
     check.reduction(reduction)
     # The op takes weights as constants. Weights that learn are applied to its per-token losses instead.
     weights_learn = isinstance(token_weights, Tensor) and token_weights.requires_grad and torch.is_grad_enabled()
@@ -54,7 +63,7 @@ def linear_cross_entropy(
         weight,
         bias,
         (logit_scale, softcap, temperature),
-        vocab=check.vocab_size(vocab_size, weight.shape[0]),
+        sharding=sharding,
         outputs="entropy,is_top1",
         ignore_index=check.integer("ignore_index", ignore_index),
         memory_budget=memory_budget,
@@ -65,10 +74,12 @@ def linear_cross_entropy(
         z_loss=z_loss,
     )
     divisor = given_divisor(num_items_in_batch, reduction, hidden.device)
-    weights = _flat_weights(token_weights, labels)
+    weights, accumulator = _flat_weights(token_weights, labels), check.weight_grad(weight_grad, weight)
 
     loss, logprobs, entropy, _, is_top1, *_ = linear_forward(
-        *gemm_operands(hidden, weight), bias, None if weights_learn else weights, flat_labels, None, None, *settings
+        *gemm_operands(hidden, weight),
+        *(bias, None if weights_learn else weights, flat_labels, None, None, accumulator),
+        *settings,
     )
     scored = flat_labels.long() != settings.ignore_index
     num_tokens = scored.sum()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -11,6 +12,9 @@ from ._linear_call import gemm_operands, linear_settings
 from ._linear_op import linear_forward
 from ._results import TokenScores
 from ._scores_call import score_request, token_scores
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def linear_logprobs(
@@ -29,6 +33,9 @@ def linear_logprobs(
     vocab_size: int | None = None,
     memory_budget: float | None = None,
     skip_ignored: bool = True,
+    vocab_group: ProcessGroup | None = None,
+    sequence_parallel: bool = False,
+    weight_grad: Tensor | None = None,
     backend: str = "auto",
 ) -> TokenScores:
     """Each label's log-probability under `hidden @ weight.T + bias`, and the other scores named in `outputs`.
@@ -49,17 +56,22 @@ def linear_logprobs(
         vocab_size: The true vocabulary of a padded head. Later rows leave the softmax and get zero gradient.
         memory_budget: Bytes of token-by-vocabulary scratch that the call may hold; `math.inf` for no cap.
         skip_ignored: Ignored rows cost no GEMM time, for one host sync. False makes none.
+        vocab_group: The ranks that each hold an equal slice of the vocabulary, in rank order. `weight` and `bias` are
+            this rank's. Labels, ids and `vocab_size` are the whole vocabulary's, and the same on every rank.
+        sequence_parallel: `hidden` is this rank's equal slice of its first dimension. Labels and results cover all.
+        weight_grad: An FP32 buffer of `weight`'s shape. Backward adds dW to it, unrounded, and returns none.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
     check.head(hidden, weight, bias)
-    vocab = check.vocab_size(vocab_size, weight.shape[0])
-    request = score_request("hidden", hidden, vocab, labels, support, ids, ignore_index, outputs)
+    sharding = check.sharding(vocab_size, weight.shape[0], vocab_group, sequence_parallel)
+    name, rows = check.all_tokens(hidden, sharding)
+    request = score_request(name, rows, sharding.vocab, labels, support, ids, ignore_index, outputs)
     settings = linear_settings(
         hidden,
         weight,
         bias,
         (logit_scale, softcap, temperature),
-        vocab=vocab,
+        sharding=sharding,
         outputs=request.outputs,
         ignore_index=request.ignore_index,
         memory_budget=memory_budget,
@@ -68,7 +80,8 @@ def linear_logprobs(
         support=request.support,
         ids=request.ids,
     )
+    accumulator = check.weight_grad(weight_grad, weight)
     results = linear_forward(
-        *gemm_operands(hidden, weight), bias, None, request.labels, request.support, request.ids, *settings
+        *gemm_operands(hidden, weight), bias, None, request.labels, request.support, request.ids, accumulator, *settings
     )
-    return token_scores(results[1:], request, hidden.shape[:-1])
+    return token_scores(results[1:], request, rows.shape[:-1])

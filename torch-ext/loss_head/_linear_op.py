@@ -11,23 +11,39 @@ from ._backend import choose_backend, running_on
 from ._backward import run_backward, scale_formed
 from ._forward import run_forward
 from ._head import Head
-from ._head_ops import TAGS, GradientBuffers, Operands, fake_ledger, listed_tokens, new_ledger, require_prepared
+from ._head_ops import (
+    TAGS,
+    BackwardOp,
+    GradientBuffers,
+    Operands,
+    fake_all_tokens,
+    fake_ledger,
+    gathered_output,
+    listed_tokens,
+    new_ledger,
+    require_prepared,
+)
 from ._objective import Objective
 from ._ops import add_op_namespace_prefix
-from ._picks import TokenIds, list_picks, split_gradient, unpack
+from ._picks import TokenIds, levels_of, list_picks, split_gradient, unpack
 from ._plan import Job, Strategy, choose_plan, needs_count, stash_bytes
 from ._primitives import Backend, Scored, Transform, Upstream
 from ._schema import collect_scores, schema, wanted_for, without_gradient
+from ._shard import Shard, sharding_of
 from ._table import Row, Wanted, token_pitch
 from ._tokens import Tokens, select_tokens
 
 
 class LinearSettings(NamedTuple):
+    vocab: int  # This and the next four are a `Sharding`.
+    widest: int
+    group: str
+    ranks: int
+    sequence_parallel: bool
     logit_scale: float
     softcap: float | None
     temperature: float
     ignore_index: int
-    vocab: int
     outputs: str
     backend: str
     skip_ignored: bool
@@ -60,7 +76,7 @@ class LinearSettings(NamedTuple):
     def job(self, hidden: Tensor) -> Job:
         return Job(
             width=int(hidden.shape[1]),
-            vocab=self.vocab,
+            vocab=self.widest,
             itemsize=hidden.element_size(),
             totals=self.wanted.totals + 2 * self.picked,
             hidden_grad=self.hidden_grad,
@@ -90,6 +106,7 @@ def _new_head(
     operands: Operands,
     settings: LinearSettings,
     backend: Backend,
+    shard: Shard,
     tokens: Tokens,
     table: Tensor,
     picks: Tensor,
@@ -102,7 +119,7 @@ def _new_head(
     if stash is None:
         stash = torch.empty(stash_bytes(job, tokens.total), dtype=torch.uint8, device=hidden.device)
     return Head(
-        *operands.prepared(job.vocab),
+        *operands.prepared(shard.columns),
         transform=Transform(settings.logit_scale, settings.softcap, settings.temperature),
         wanted=settings.wanted,
         tokens=tokens,
@@ -111,7 +128,9 @@ def _new_head(
         job=job,
         plan=choose_plan(job, tokens.total, tokens.active, backend.parallel_tiles(weight)),
         backend=backend,
-        picks=unpack(picks, tokens.active),
+        shard=shard,
+        targets=shard.own_targets(tokens.listing[1]),
+        picks=None if (listed := unpack(picks, tokens.active)) is None else shard.own_picks(listed),
     )
 
 
@@ -121,41 +140,46 @@ _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? token_weights"
 @torch.library.custom_op(
     add_op_namespace_prefix("linear_forward"),
     mutates_args=(),
-    schema=schema(f"{_OPERANDS}, Tensor labels, Tensor? support, Tensor? ids", LinearSettings, results=13),
+    schema=schema(
+        f"{_OPERANDS}, Tensor labels, Tensor? support, Tensor? ids, Tensor? accumulator", LinearSettings, results=14
+    ),
     tags=TAGS,
 )
 def linear_forward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    """Returns the loss, the seven scores and what is saved."""
-    token_ids, settings = TokenIds(*rest[:2]), LinearSettings(*rest[2:])
+    """Returns the loss, the seven scores, the gathered tokens and what is saved. `accumulator` is for backward."""
+    token_ids, settings = TokenIds(*rest[:2]), LinearSettings(*rest[3:])
     with running_on(hidden.device):
-        backend = choose_backend(settings.backend, hidden.device)
-        vocab, total = settings.vocab, len(labels)
+        backend, shard = choose_backend(settings.backend, hidden.device), Shard(sharding_of(settings))
+        hidden, vocab, total = shard.all_tokens(hidden), settings.vocab, len(labels)
         tokens, table = select_tokens(labels, token_ids, vocab, settings.ignore_index, settings.skip_ignored, backend)
         picks = list_picks(token_ids, tokens.targets, vocab, tokens.positions)
-        head = _new_head(Operands(hidden, weight, bias), settings, backend, tokens, table, picks)
+        head = _new_head(Operands(hidden, weight, bias), settings, backend, shard, tokens, table, picks)
         run_forward(head, settings.objective, token_weights)
 
         loss, scored = table.new_empty(0), table[:, : tokens.active]
         id_logprobs = table.new_zeros(tokens.active, token_ids.id_count)
-        if head.picks is not None and tokens.active:
+        if settings.picked:
+            shard.add_up(levels_of(picks))  # Each is 0 but on the rank that has its column.
+        if tokens.active and (listed := unpack(picks, tokens.active)) is not None:
             finished = Scored(scored, tokens.targets, head.transform, settings.supported)
-            backend.score_picks(finished, head.picks.of(slice(0, tokens.active)), id_logprobs)
+            backend.score_picks(finished, listed, id_logprobs)
         id_logprobs = id_logprobs if tokens.active == total else tokens.spread(id_logprobs)
         if settings.loss:
             losses = settings.objective.losses(scored)
             losses = losses if token_weights is None else losses * tokens.take(token_weights)
             loss = losses.sum() if settings.loss == "sum" else tokens.spread(losses)
         scores = collect_scores(settings.outputs, table, lambda row: tokens.spread(scored[row]))
-    return loss, *scores, id_logprobs, *_Saved(table, tokens.listing, head.stash, picks, new_ledger(tokens))
+    saved = _Saved(table, tokens.listing, head.stash, picks, new_ledger(tokens))
+    return loss, *scores, id_logprobs, gathered_output(hidden, settings), *saved
 
 
 @torch.library.register_fake(add_op_namespace_prefix("linear_forward"))
 def _linear_forward_fake(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    token_ids, settings, total = TokenIds(*rest[:2]), LinearSettings(*rest[2:]), hidden.shape[0]
+    token_ids, settings, total = TokenIds(*rest[:2]), LinearSettings(*rest[3:]), labels.shape[0]
     table = hidden.new_empty(len(Row), token_pitch(total), dtype=torch.float32)
     loss = table.new_empty({"sum": (), "per_token": (total,), "": (0,)}[settings.loss])
     scores = collect_scores(settings.outputs, table, lambda _: table.new_empty(total))
@@ -166,7 +190,8 @@ def _linear_forward_fake(
         picks=token_ids.new_packed(hidden, total),
         ledger=fake_ledger(),
     )
-    return loss, *scores, table.new_empty(total, token_ids.id_count), *saved
+    gathered = gathered_output(fake_all_tokens(hidden, settings), settings)
+    return loss, *scores, table.new_empty(total, token_ids.id_count), gathered, *saved
 
 
 def _upstream(head: Head, settings: LinearSettings, token_weights: Tensor | None, grads: Any) -> Upstream:
@@ -180,69 +205,58 @@ def _upstream(head: Head, settings: LinearSettings, token_weights: Tensor | None
     return Upstream(head.table.new_zeros(head.tokens.active) if logprobs is None else logprobs, entropy, logsumexp)
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("linear_backward"),
-    # The stash and the ledger do change, but together: every call gives the gradients of the same forward.
-    mutates_args=(),
-    schema=schema(
-        f"{_OPERANDS}, Tensor table, Tensor listing, Tensor stash, Tensor picks, Tensor ledger, "
-        "Tensor? grad_loss, Tensor? grad_logprobs, Tensor? grad_entropy, Tensor? grad_logsumexp, Tensor? grad_ids",
-        LinearSettings,
-        results=3,
-    ),
-    tags=TAGS,
-)
-def linear_backward(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, *rest: Any
-) -> tuple[Tensor, ...]:
-    """Returns dX, dW and dbias."""
-    saved, grads, settings = _Saved(*rest[:5]), rest[5:10], LinearSettings(*rest[10:])
-    operands, tokens = Operands(hidden, weight, bias), listed_tokens(saved.listing, len(hidden), saved.ledger)
-    if tokens.active == 0:
-        return tuple(grad.zero_() for grad in operands.empty_gradients(settings.gradients))
-
+def _gradients(accumulator: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
+    operands, token_weights, saved = Operands(*inputs[:3]), inputs[3], _Saved(*inputs[4:9])
+    grads, settings, hidden = inputs[9:14], LinearSettings(*inputs[14:]), operands.hidden
     with running_on(hidden.device):
-        backend = choose_backend(settings.backend, hidden.device)
+        backend, shard = choose_backend(settings.backend, hidden.device), Shard(sharding_of(settings))
+        tokens = listed_tokens(saved.listing, len(hidden), saved.ledger)
+        buffers = GradientBuffers(operands, settings.gradients, shard, accumulator)
+        if tokens.active == 0 or shard.columns == 0:
+            return buffers.idle_results()
+
         # Writes through `.data` leave the version counters alone, so autograd allows a second backward.
-        head = _new_head(operands, settings, backend, tokens, saved.table, saved.picks, saved.stash.data)
-        buffers = GradientBuffers(operands, settings.gradients, settings.vocab)
+        head = _new_head(operands, settings, backend, shard, tokens, saved.table, saved.picks, saved.stash.data)
         if head.plan.strategy is Strategy.CHUNKS:
-            grad_hidden = scale_formed(head, grads[0], buffers.out)
-        else:
-            upstream, picked = _upstream(head, settings, token_weights, grads[:4]), None
-            if head.picks is not None:
-                finished = Scored(head.table, tokens.targets, head.transform, settings.supported)
-                grad_ids = None if grads[4] is None else tokens.take(grads[4])
-                upstream, picked = split_gradient(backend, finished, head.picks, upstream, grad_ids)
-            grad_hidden = run_backward(head, upstream, picked, buffers.out, spent=saved.ledger.data[2])
-        return buffers.results(grad_hidden)
+            return buffers.results(scale_formed(head, grads[0], buffers.out))
+        upstream, picked = _upstream(head, settings, token_weights, grads[:4]), None
+        picks = unpack(saved.picks, tokens.active)
+        if picks is not None and head.picks is not None:
+            finished = Scored(head.table, tokens.targets, head.transform, settings.supported)
+            grad_ids = None if grads[4] is None else tokens.take(grads[4])
+            upstream, picked = split_gradient(backend, finished, picks, upstream, grad_ids)
+            picked = picked._replace(columns=head.picks.columns)
+        return buffers.results(run_backward(head, upstream, picked, picks, buffers.out, spent=saved.ledger.data[2]))
 
 
-@torch.library.register_fake(add_op_namespace_prefix("linear_backward"))
-def _linear_backward_fake(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return Operands(hidden, weight, bias).empty_gradients(LinearSettings(*rest[11:]).gradients)
+# The stash and the ledger change, but are not declared to: every call gives the gradients of the same forward.
+_linear_backward = BackwardOp(
+    "linear_backward",
+    f"{_OPERANDS}, Tensor table, Tensor listing, Tensor stash, Tensor picks, Tensor ledger, "
+    "Tensor? grad_loss, Tensor? grad_logprobs, Tensor? grad_entropy, Tensor? grad_logsumexp, Tensor? grad_ids",
+    LinearSettings,
+    _gradients,
+)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.settings = LinearSettings(*inputs[7:])
-    loss, scores, saved = output[0], output[1:8], output[8:]
+    ctx.settings = LinearSettings(*inputs[8:])
+    loss, scores, gathered, saved = output[0], output[1:8], output[8], output[9:]
     # A score that nobody differentiates must arrive as None, not as zeros: that is what makes logged entropy free.
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(
-        *saved, *(scores if ctx.settings.loss else (loss, *without_gradient(ctx.settings.outputs, scores)))
-    )
-    ctx.save_for_backward(*inputs[:4], *saved[:-1])
-    # Out of reach of saved-tensor hooks: a copy of the ledger would forget that the stash is spent.
-    ctx.ledger = saved[-1]
+    constant = scores if ctx.settings.loss else (loss, *without_gradient(ctx.settings.outputs, scores))
+    ctx.mark_non_differentiable(gathered, *saved, *constant)
+    ctx.save_for_backward(gathered if ctx.settings.sequence_parallel else inputs[0], *inputs[1:4], *saved[:-1])
+    # Out of reach of saved-tensor hooks: a copy would forget that the stash is spent, or take dW to no one.
+    ctx.ledger, ctx.accumulator = saved[-1], inputs[7]
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     require_prepared(ctx)
-    results: list[Tensor | None] = [None] * (7 + len(ctx.settings))
+    results: list[Tensor | None] = [None] * (8 + len(ctx.settings))
     grads = (*grads[:4], grads[7])
     if any(grad is not None for grad in grads):
-        computed = linear_backward(*ctx.saved_tensors, ctx.ledger, *grads, *ctx.settings)
-        results[:3] = [grad if wanted else None for grad, wanted in zip(computed, ctx.settings.gradients)]
+        results[:3] = _linear_backward(ctx, *ctx.saved_tensors, ctx.ledger, *grads)
     return tuple(results)
 
 

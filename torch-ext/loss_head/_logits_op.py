@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -10,25 +11,47 @@ from torch import Tensor
 from ._backend import choose_backend, running_on
 from ._ops import add_op_namespace_prefix
 from ._picks import TokenIds, list_picks, split_gradient, unpack
-from ._primitives import Logits, Scored, Transform, Upstream
+from ._primitives import Backend, Logits, Scored, Transform, Upstream
 from ._schema import collect_scores, schema, wanted_for, without_gradient
-from ._table import Row, token_pitch
+from ._shard import Shard, sharding_of
+from ._table import IGNORED, Row, Wanted, token_pitch
 from ._tokens import reject_invalid, spoil_labels
 
 
 class LogitsSettings(NamedTuple):
+    vocab: int  # This and the next four are a `Sharding`.
+    widest: int
+    group: str
+    ranks: int
+    sequence_parallel: bool
     logit_scale: float
     softcap: float | None
     temperature: float
     ignore_index: int
-    vocab: int
     outputs: str
     backend: str
     inplace_backward: bool
     supported: bool
 
-    def describe(self, values: Tensor, targets: Tensor) -> Logits:
-        return Logits(values, targets, self.vocab, Transform(self.logit_scale, self.softcap, self.temperature))
+    def describe(self, values: Tensor, targets: Tensor, shard: Shard) -> Logits:
+        transform = Transform(self.logit_scale, self.softcap, self.temperature)
+        return Logits(values, targets, shard.columns, shard.vocab, transform)
+
+
+def _score_with_ranks(
+    backend: Backend, shard: Shard, logits: Logits, labels: Tensor, ignore_index: int, wanted: Wanted
+) -> Tensor:
+    """As `Backend.score_logits`. The targets that it leaves are the whole head's."""
+    total = len(labels)
+    table, listing, _ = backend.list_tokens(labels, shard.vocab, ignore_index, scored_first=False)
+    targets = listing[1, :total]
+    if shard.columns:
+        table = backend.score_logits(logits, shard.own_targets(targets), IGNORED, wanted)
+    shard.join(backend, table[:, :total], targets, total, logits.transform.gain, wanted)
+    if total:
+        backend.finish(table[:, :total], targets, shard.vocab, logits.transform, wanted)
+    logits.targets.copy_(targets)
+    return table
 
 
 @torch.library.custom_op(
@@ -39,17 +62,20 @@ class LogitsSettings(NamedTuple):
 def logits_forward(values: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """Returns the seven scores, flat like `labels`, then the table, the targets and the picks for backward."""
     token_ids, settings, total = TokenIds(*rest[:2]), LogitsSettings(*rest[2:]), len(labels)
-    backend = choose_backend(settings.backend, values.device)
+    backend, shard = choose_backend(settings.backend, values.device), Shard(sharding_of(settings))
     vocab, ignore_index = settings.vocab, settings.ignore_index
     wanted = wanted_for(settings.outputs, token_ids.ids is not None and not settings.supported)
     with running_on(values.device):
         if labels.is_cpu:
             reject_invalid(labels, token_ids, vocab, ignore_index)
-        logits = settings.describe(values, labels.new_empty(total, dtype=torch.int32))
-        table = backend.score_logits(logits, spoil_labels(labels, token_ids, vocab, ignore_index), ignore_index, wanted)
+        logits = settings.describe(values, labels.new_empty(total, dtype=torch.int32), shard)
+        score = backend.score_logits if shard.is_whole else functools.partial(_score_with_ranks, backend, shard)
+        table = score(logits, spoil_labels(labels, token_ids, vocab, ignore_index), ignore_index, wanted)
         packed, id_logprobs = list_picks(token_ids, logits.targets, vocab), table.new_zeros(total, token_ids.id_count)
         if total and (picks := unpack(packed, total)) is not None:
-            backend.read_picks(logits, picks)
+            if shard.columns:
+                backend.read_picks(logits, shard.own_picks(picks))
+            shard.add_up(picks.levels)  # Each is 0 but on the rank that has its column.
             scored = Scored(table[:, :total], logits.targets, logits.transform, settings.supported)
             backend.score_picks(scored, picks, id_logprobs)
         scores = collect_scores(settings.outputs, table, lambda row: table[row, :total].clone())
@@ -67,10 +93,13 @@ def _logits_forward_fake(values: Tensor, labels: Tensor, *rest: Any) -> tuple[Te
 
 def _write_gradient(out: Tensor, values: Tensor, table: Tensor, targets: Tensor, packed: Tensor, *rest: Any) -> None:
     (logprobs, entropy, logsumexp, grad_ids), settings, total = rest[:4], LogitsSettings(*rest[4:]), len(targets)
-    if total == 0:
+    shard = Shard(sharding_of(settings))
+    if total == 0 or shard.columns == 0:
+        out.zero_()
         return
     with running_on(values.device):
-        backend, logits = choose_backend(settings.backend, values.device), settings.describe(values, targets)
+        backend = choose_backend(settings.backend, values.device)
+        logits = settings.describe(values, shard.own_targets(targets), shard)
         upstream = Upstream(table.new_zeros(total) if logprobs is None else logprobs, entropy, logsumexp)
         if (picks := unpack(packed, total)) is None:
             backend.logits_gradient(logits, table, upstream, out)
@@ -81,7 +110,7 @@ def _write_gradient(out: Tensor, values: Tensor, table: Tensor, targets: Tensor,
             out.zero_()
         else:
             backend.logits_gradient(logits, table, upstream, out)
-        backend.put_picks(out, picked.columns, picked.entries, 0)
+        backend.put_picks(out, shard.own_picks(picks).columns, picked.entries, 0)
 
 
 _BACKWARD_INPUTS = (

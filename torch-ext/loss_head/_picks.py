@@ -35,10 +35,14 @@ class TokenIds(NamedTuple):
         return like.new_zeros(3, token_pitch(tokens), width, dtype=torch.int32)
 
 
+def levels_of(packed: Tensor) -> Tensor:
+    return packed[2].view(torch.float32)
+
+
 def unpack(packed: Tensor, tokens: int) -> Picks | None:
     if packed.shape[2] == 0:
         return None
-    return Picks(packed[0], packed[1], packed[2].view(torch.float32)).of(slice(0, tokens))
+    return Picks(packed[0], packed[1], levels_of(packed)).of(slice(0, tokens))
 
 
 def list_picks(token_ids: TokenIds, targets: Tensor, vocab: int, positions: Tensor | None = None) -> Tensor:

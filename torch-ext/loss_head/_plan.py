@@ -33,7 +33,7 @@ class Job(NamedTuple):
     """Everything about a call that its plan depends on, but the token count."""
 
     width: int
-    vocab: int
+    vocab: int  # of the widest rank, so that all ranks choose one plan
     itemsize: int  # of the GEMM operands
     totals: int  # 4-byte numbers per token and tile: its statistics, and where its picks start
     hidden_grad: bool
@@ -60,7 +60,7 @@ class Plan(NamedTuple):
     def col_spans(self, vocab: int) -> list[slice]:
         """The narrow block comes first. The last one is kept, because only its guard has seen the whole row."""
         if self.cols >= vocab:
-            return [slice(0, vocab)]
+            return spans(vocab, self.cols)
         stops = range(round_up(vocab, TILE_COLS), 0, -self.cols)
         return [slice(max(stop - self.cols, 0), min(stop, vocab)) for stop in reversed(stops)]
 

@@ -50,11 +50,11 @@ class Block(NamedTuple):
     hidden: Tensor  # [rows, H], contiguous
     weight: Tensor  # [cols, H], any strides
     bias: Tensor | None  # [cols], FP32
-    targets: Tensor  # [rows], int32 columns of the whole head
+    targets: Tensor  # [rows], int32 columns of this rank's head
     first: int  # the column of weight[0]
     first_row: int  # of the call's listing
     device_count: Tensor | None  # `score_block` may skip the listing's rows from this one on
-    vocab: int
+    vocab: int  # of all ranks
     transform: Transform
     workspace: int  # bytes of token-by-vocabulary temporaries that a primitive may hold
     picks: Picks | None = None  # `score_block` writes the levels of those in its columns
@@ -65,7 +65,17 @@ class Logits(NamedTuple):
 
     values: Tensor  # [..., columns], any strides
     targets: Tensor  # [tokens], int32; `score_logits` writes them
-    vocab: int  # columns from here on are padding
+    columns: int  # those from here on are padding
+    vocab: int  # of all ranks
+    transform: Transform
+
+
+class Levels(NamedTuple):
+    """Whole rows of one model of a divergence."""
+
+    values: Tensor  # [rows, this rank's columns], FP32; perhaps with further columns of -inf
+    parts: Tensor  # [sets of columns, the table's first rows, pitch]: their totals
+    wanted: Wanted
     transform: Transform
 
 
@@ -103,7 +113,7 @@ class Terms(NamedTuple):
 class WeightRows(NamedTuple):
     """`Σ_k entries[i, k] * weight[columns[i, k]]`: what a few columns add to dX.
 
-    A column may lie outside the head where its entry is 0 or NaN.
+    A column that is negative or NO_COLUMN adds nothing.
     """
 
     entries: Tensor
@@ -174,6 +184,15 @@ class Backend(Protocol):
     def score_logits(self, logits: Logits, labels: Tensor, ignore_index: int, wanted: Wanted) -> Tensor:
         """Returns the finished table."""
 
+    def join(self, parts: Tensor, table: Tensor, gain: float, wanted: Wanted, owners: Tensor | None = None) -> None:
+        """Writes the totals of the union of `parts`, which is `[sets of columns in order, rows of the table, pitch]`.
+
+        With `owners`, the part that has each token's target, it also writes TARGET and EARLIER.
+        """
+
+    def raise_ref(self, table: Tensor, stored: Tensor, gain: float) -> None:
+        """Where a joined level is over SAFE_NATS above REF, raises REF to it and rescales that row of `stored`."""
+
     def finish(self, table: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:
         """Turns complete totals into scores, 0 for ignored tokens. A REF not yet chosen becomes the highest level."""
 
@@ -192,7 +211,7 @@ class Backend(Protocol):
         """Writes the gradient, 0 in padding and ignored rows. `out` is contiguous or is `logits.values`."""
 
     def read_picks(self, logits: Logits, picks: Picks) -> None:
-        """Fills in their levels."""
+        """Fills in their levels, at least at the start of each run. Those of -1 and NO_COLUMN stay 0."""
 
     def score_picks(self, scored: Scored, picks: Picks, id_logprobs: Tensor) -> None:
         """Writes the log-probability of each id, and LOGPROBS. `id_logprobs` starts as zeros."""
@@ -208,10 +227,23 @@ class Backend(Protocol):
     def put_picks(self, out: Tensor, columns: Tensor, entries: Tensor | None, first: int) -> None:
         """Writes each run's entry, or 0, into `[..., cols]`, whose first column is `first`."""
 
+    def project_levels(self, block: Block, wanted: Wanted) -> Levels:
+        """`block` has all the columns."""
+
+    def sum_divergence(self, block: Block, student: Levels, teacher: Levels, beta: float, sums: Tensor) -> None:
+        """Writes these columns' part of three sums for each token: the loss, w where p is at most 0.75, and other w."""
+
     def score_divergence(
-        self, student: Block, teacher: Block, beta: float, table: Tensor, gradient: Tensor | None
+        self,
+        block: Block,
+        student: Levels,
+        teacher: Levels,
+        beta: float,
+        table: Tensor,
+        gradient: Tensor | None,
+        sums: Tensor | None = None,
     ) -> None:
-        """Projects whole rows of both models to FP32, and writes DIVERGENCE, ENTROPY, and dZ over FORMED_SCALE.
+        """Writes DIVERGENCE, ENTROPY, and dZ over FORMED_SCALE. `sums` are all ranks', where there are others.
 
         With p the student's probabilities and q the teacher's, KL(a‖b) is summed as `b - a - a * log(b / a)`: no term
         is negative, and a series keeps their digits near agreement. dZ is `p - q` for forward KL. Otherwise it is

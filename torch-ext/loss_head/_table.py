@@ -22,11 +22,16 @@ UNDERFLOW = 200.0
 # Targets that name no column.
 IGNORED = -1
 INVALID = -2
+# Another rank has the column. Only the steps that make scores would tell this from INVALID, and they never see it.
+ELSEWHERE = INVALID
 
 # The column of a pick that is padding, which sorts last, and the slots of picks that are not among `ids`.
 NO_COLUMN = 2**30
 SUPPORT_SLOT = -1
 LABEL_SLOT = -2
+
+# A factor under e^-SAFE_NATS is applied in two steps, since alone it could underflow where the product does not.
+FIRST_DECAY_BITS = 57
 
 # Stored exponentials stay below e^40: V of them sum far inside FP32, and a row scale of e^-40 leaves room in bf16.
 SAFE_NATS = 40.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from . import _checks as check
 from ._logits_op import LogitsSettings, logits_forward
 from ._results import TokenScores
 from ._scores_call import score_request, token_scores
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def token_logprobs(
@@ -26,6 +30,8 @@ def token_logprobs(
     temperature: float = 1.0,
     ignore_index: int = -100,
     vocab_size: int | None = None,
+    vocab_group: ProcessGroup | None = None,
+    sequence_parallel: bool = False,
     backend: str = "auto",
 ) -> TokenScores:
     """Each label's log-probability, and the other scores named in `outputs`, in one pass over the logits.
@@ -44,22 +50,22 @@ def token_logprobs(
         temperature: Divides them last.
         ignore_index: Rows with this label score 0 and get no gradient, whatever they hold.
         vocab_size: The true vocabulary of padded logits. Later columns leave the softmax and get zero gradient.
+        vocab_group: The ranks that each hold an equal slice of the vocabulary, in rank order. `logits` is this rank's.
+            Labels, ids and `vocab_size` are the whole vocabulary's, and the same on every rank.
+        sequence_parallel: Changes nothing here: a rank's logits cover all tokens either way.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
     check.rows("logits", logits, "V")
-    vocab = check.vocab_size(vocab_size, logits.shape[-1])
-    request = score_request("logits", logits, vocab, labels, support, ids, ignore_index, outputs)
+    sharding = check.sharding(vocab_size, logits.shape[-1], vocab_group, sequence_parallel)
+    request = score_request("logits", logits, sharding.vocab, labels, support, ids, ignore_index, outputs)
     inplace = check.flag("inplace_backward", inplace_backward) and logits.requires_grad and torch.is_grad_enabled()
     inplace = inplace and _may_overwrite()
-    if inplace and _may_overlap(logits):
-        raise ValueError(
-            "inplace_backward=True needs logits whose elements do not share memory, "
-            f"got shape {list(logits.shape)} with strides {list(logits.stride())}"
-        )
+    if inplace:
+        check.no_overlap("inplace_backward=True needs logits", logits)
     settings = LogitsSettings(
+        *sharding,
         *check.transform(logit_scale, softcap, temperature),
         ignore_index=request.ignore_index,
-        vocab=vocab,
         outputs=request.outputs,
         backend=check.backend(backend),
         inplace_backward=inplace,
@@ -76,13 +82,3 @@ def _may_overwrite() -> bool:
     Saved-tensor hooks, as in checkpointing, switch off the check that catches another op's use of overwritten logits.
     """
     return not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-
-
-def _may_overlap(values: Tensor) -> bool:
-    """False if each dimension steps over all that the finer ones reach, as in any slice or permutation."""
-    reach = 0
-    for stride, size in sorted(zip(values.stride(), values.shape)):
-        if size > 1 and stride <= reach:
-            return values.numel() > 0
-        reach += stride * (size - 1)
-    return False

@@ -62,7 +62,11 @@ class Tokens:
     def settled(self, rows: slice) -> slice:
         """The active part of `rows`."""
         self.settle()
-        return slice(rows.start, min(rows.stop, self.active))
+        return slice(rows.start, max(min(rows.stop, self.active), rows.start))
+
+    def startable(self, rows: slice) -> slice:
+        """The same, but the first rows do not wait for the count."""
+        return slice(0, min(rows.stop, self.active)) if rows.start == 0 else self.settled(rows)
 
     @property
     def positions(self) -> Tensor:

@@ -1,8 +1,9 @@
 """The primitives in plain torch, for any device. `_primitives.Backend` says what each does."""
 
-from .divergence import score_divergence
+from .divergence import project_levels, score_divergence, sum_divergence
 from .gradients import exps_to_gradient, logits_gradient, project_gradient, scale_rows
 from .picks import picks_gradient, put_picks, read_picks, score_picks
+from .ranks import join, raise_ref
 from .scores import finish
 from .statistics import choose_ref, parallel_tiles, score_block, score_logits
 from .tokens import list_tokens
@@ -14,16 +15,20 @@ __all__ = [
     "choose_ref",
     "exps_to_gradient",
     "finish",
+    "join",
     "list_tokens",
     "logits_gradient",
     "parallel_tiles",
     "picks_gradient",
     "project_gradient",
+    "project_levels",
     "put_picks",
+    "raise_ref",
     "read_picks",
     "scale_rows",
     "score_block",
     "score_divergence",
     "score_logits",
     "score_picks",
+    "sum_divergence",
 ]

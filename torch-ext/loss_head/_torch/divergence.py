@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._primitives import Block, student_share
-from .._table import IGNORED, UNDERFLOW, Row, spans
+from .._primitives import Block, Levels, student_share
+from .._table import IGNORED, LOWEST, Row, Wanted, spans
 from .._terms import fp16_unit
-from .slabs import MAX_WORKSPACE, projected_levels, times_slope
+from .ranks import join
+from .slabs import MAX_WORKSPACE, column_numbers, projected_levels, times_slope
+from .statistics import merge_slab
+from .tokens import new_table
 
 # The most that the temporaries on one entry add up to.
 _BYTES_PER_ENTRY = 64
@@ -55,45 +59,70 @@ def _terms(p: Tensor, q: Tensor, d: Tensor, beta: float) -> tuple[Tensor, Tensor
     return (1 - beta) * student.sum(1) + beta * teacher, w
 
 
-def _softmax(levels: Tensor, gain: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The logits less their maximum, the probabilities, and a column of the normaliser less 1."""
-    top, place = levels.max(1, keepdim=True)
-    gaps = (levels - top).mul_(gain)
-    exps = gaps.exp()
-    rest = exps.scatter_(1, place, 0).sum(1, keepdim=True)
-    return gaps, exps.scatter_(1, place, 1).div_(1 + rest), rest
+def _sweep_spans(block: Block, columns: int) -> list[slice]:
+    return spans(len(block.targets), max(min(block.workspace, MAX_WORKSPACE) // _BYTES_PER_ENTRY // columns, 1))
 
 
-def _score_rows(student: Block, own: Tensor, other: Tensor, gain: float, beta: float, out: Tensor | None) -> Tensor:
-    """From the two models' levels: the loss, the entropy and the unit of `out`, stacked. `gain` is the teacher's."""
-    (gaps, p, rest), (other_gaps, q, other_rest) = _softmax(own, student.transform.gain), _softmax(other, gain)
-    entropy = rest.log1p()[:, 0] - (p * gaps.clamp_min(-UNDERFLOW)).sum(1)
-    d = (gaps - other_gaps).masked_fill_(gaps == other_gaps, 0).add_(other_rest.log1p() - rest.log1p())
-    del gaps, other_gaps
-    loss, w = _terms(p, q, d, beta)
-    unit = torch.ones_like(loss)
-    if out is not None:
-        if beta > 0:
-            # For a column with most of the mass, w - p * total would cancel.
-            leads = p > 0.75
-            trailing = w.masked_fill(leads, 0).sum(1, keepdim=True)
-            w = torch.where(leads, w * (rest / (1 + rest)) - p * trailing, w - p * w.sum(1, keepdim=True))
-        w = times_slope(w, own, student.transform)
-        if out.dtype == torch.float16:
-            unit = fp16_unit(w.abs().amax(1))
-        torch.div(w, unit[:, None], out=out)
-    return torch.stack((loss.clamp_min(0), entropy, unit))
+def project_levels(block: Block, wanted: Wanted) -> Levels:
+    tokens, cols = len(block.hidden), slice(0, len(block.weight))
+    levels, table = projected_levels(block, slice(0, tokens), cols), new_table(tokens, block.hidden.device)
+    columns, no_targets = column_numbers(cols, levels.device), torch.full_like(block.targets, IGNORED)
+    for rows in _sweep_spans(block, cols.stop):
+        merge_slab(table[:, rows], levels[rows], columns, no_targets[rows], block.vocab, block.transform.gain, wanted)
+    return Levels(levels, table[None], wanted, block.transform)
 
 
-def score_divergence(student: Block, teacher: Block, beta: float, table: Tensor, gradient: Tensor | None) -> None:
-    whole = slice(0, len(student.hidden)), slice(0, student.vocab)
-    own, other = projected_levels(student, *whole), projected_levels(teacher, *whole)
-    for rows in spans(len(own), max(min(student.workspace, MAX_WORKSPACE) // _BYTES_PER_ENTRY // student.vocab, 1)):
-        out, ignored = None if gradient is None else gradient[rows], student.targets[rows] == IGNORED
-        scores = _score_rows(student, own[rows], other[rows], teacher.transform.gain, beta, out).masked_fill_(
-            ignored, 0
-        )
-        table[Row.DIVERGENCE, rows], table[Row.ENTROPY, rows] = scores[:2]
-        table[Row.FORMED_SCALE, rows] = scores[2] * (student.transform.chain * student_share(beta))
-        if out is not None:
-            out.masked_fill_(ignored[:, None], 0)
+class _Softmax(NamedTuple):
+    gaps: Tensor  # the logits less their maximum
+    probs: Tensor
+    rest: Tensor  # a column of the normaliser less 1
+    totals: Tensor
+
+
+def _softmax(model: Levels, rows: slice) -> _Softmax:
+    gain, totals = model.transform.gain, model.parts.new_empty(Row.REF.value, rows.stop - rows.start)
+    join(model.parts[:, :, rows], totals, gain, model.wanted)
+    mass = totals[Row.MASS, :, None]
+    gaps = (model.values[rows] - totals[Row.TOP, :, None].clamp_min(LOWEST)).mul_(gain)
+    return _Softmax(gaps, gaps.exp().div_(mass), torch.where(mass < 1.5, totals[Row.TAIL, :, None], mass - 1), totals)
+
+
+def _sweep(student: Levels, teacher: Levels, rows: slice, beta: float) -> tuple[_Softmax, Tensor, Tensor]:
+    """The student's softmax, each column's w, and the three sums."""
+    own, other = _softmax(student, rows), _softmax(teacher, rows)
+    d = (own.gaps - other.gaps).masked_fill_(own.gaps == other.gaps, 0).add_(other.rest.log1p() - own.rest.log1p())
+    loss, w = _terms(own.probs, other.probs, d, beta)
+    leads = own.probs > 0.75
+    return own, w, torch.stack((loss, w.masked_fill(leads, 0).sum(1), w.masked_fill(~leads, 0).sum(1)))
+
+
+def sum_divergence(block: Block, student: Levels, teacher: Levels, beta: float, sums: Tensor) -> None:
+    for rows in _sweep_spans(block, student.values.shape[1]):
+        sums[:, rows] = _sweep(student, teacher, rows, beta)[2]
+
+
+def score_divergence(
+    block: Block,
+    student: Levels,
+    teacher: Levels,
+    beta: float,
+    table: Tensor,
+    gradient: Tensor | None,
+    sums: Tensor | None = None,
+) -> None:
+    for rows in _sweep_spans(block, student.values.shape[1]):
+        (_, p, rest, totals), w, own_sums = _sweep(student, teacher, rows, beta)
+        loss, trailing, leading = (own_sums if sums is None else sums[:, rows])[:, :, None]
+        unit, ignored = torch.ones_like(loss), block.targets[rows, None] == IGNORED
+        if gradient is not None:
+            if beta > 0:
+                # For a column with most of the mass, w - p * total would cancel.
+                w = torch.where(p > 0.75, w * (rest / (1 + rest)) - p * trailing, w - p * (trailing + leading))
+            w = times_slope(w, student.values[rows], student.transform).masked_fill_(ignored, 0)
+            if gradient.dtype == torch.float16:
+                unit = fp16_unit(w.abs().amax(1, keepdim=True))
+            torch.div(w, unit, out=gradient[rows])
+        entropy = rest.log1p() + (totals[Row.MOMENT] / totals[Row.MASS])[:, None]
+        scale = unit * (student.transform.chain * student_share(beta))
+        scores = torch.cat((loss.clamp_min(0), entropy, scale), 1).masked_fill_(ignored, 0)
+        table[Row.DIVERGENCE, rows], table[Row.ENTROPY, rows], table[Row.FORMED_SCALE, rows] = scores.T

@@ -56,7 +56,7 @@ def logits_gradient(logits: Logits, table: Tensor, upstream: Upstream, out: Tens
         values = gradient_of(levels, column_numbers(cols, out.device), targets, terms.of(rows), logits.transform)
         values = values.masked_fill_(targets[:, None] == IGNORED, 0).to(out.dtype)
         out[index] = values if out.ndim > 1 else values[0]
-    out[..., logits.vocab :] = 0
+    out[..., logits.columns :] = 0
 
 
 def scale_rows(
@@ -72,6 +72,7 @@ def scale_rows(
         values = source[rows if gather is None else gather[rows]].float()
         if plus is not None:
             for entries, columns in zip(plus.entries[rows].T, plus.columns[rows].T):
-                values = values + entries[:, None] * plus.weight[columns.clamp(0, len(plus.weight) - 1)]
+                inside = columns.clamp(0, len(plus.weight) - 1)
+                values = values + torch.where(inside == columns, entries, 0)[:, None] * plus.weight[inside]
         values = torch.where(scale[rows, None] == 0, 0, values * scale[rows, None])
         out[rows if scatter is None else scatter[rows]] = values.to(out.dtype)

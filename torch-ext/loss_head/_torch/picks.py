@@ -26,8 +26,9 @@ def read_picks(logits: Logits, picks: Picks) -> None:
     values = torch.atleast_2d(logits.values)
     for rows in row_spans(*picks.columns.shape):
         places = (place[:, None] for place in row_index(values, rows))
-        raw = values[(*places, picks.columns[rows].clamp_max(logits.vocab - 1))]
-        picks.levels[rows] = to_levels(raw.float(), logits.transform)
+        inside = picks.columns[rows].clamp(0, logits.columns - 1)
+        levels = to_levels(values[(*places, inside)].float(), logits.transform)
+        picks.levels[rows] = torch.where(inside == picks.columns[rows], levels, 0)
 
 
 def _run_starts(columns: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ def row_index(values: Tensor, rows: slice) -> list[Tensor]:
 
 def logits_slabs(logits: Logits) -> Iterator[tuple[slice, slice, tuple[Tensor | slice, ...], Tensor]]:
     """Yields the rows, the columns, their index into the logits, and their levels."""
-    for rows, cols in itertools.product(*slab_spans(len(logits.targets), logits.vocab, MAX_WORKSPACE)):
+    for rows, cols in itertools.product(*slab_spans(len(logits.targets), logits.columns, MAX_WORKSPACE)):
         index: tuple[Tensor | slice, ...] = (*row_index(logits.values, rows), cols)
         raw = logits.values[index].to(torch.float32, copy=logits.values.ndim == 1).reshape(rows.stop - rows.start, -1)
         yield rows, cols, index, to_levels(raw, logits.transform)

@@ -31,7 +31,7 @@ def choose_ref(block: Block, table: Tensor) -> None:
         table[Row.REF, rows] = ref.clamp_(LOWEST, -LOWEST).masked_fill_(targets < 0, -LOWEST)
 
 
-def _merge(
+def merge_slab(
     table: Tensor, levels: Tensor, columns: Tensor, targets: Tensor, vocab: int, gain: float, wanted: Wanted
 ) -> None:
     """Adds a slab to the totals, and sets the targets' entries of `levels` to -inf."""
@@ -76,7 +76,7 @@ def score_block(
             columns = column_numbers(cols, levels.device, block.first)
             if block.picks is not None:
                 take_picks(block.picks.of(rows), levels, block.first + cols.start)
-            _merge(totals, levels, columns, block.targets[rows], block.vocab, gain, wanted)
+            merge_slab(totals, levels, columns, block.targets[rows], block.vocab, gain, wanted)
             if exps is not None:
                 peak = torch.fmax(totals[Row.TOP], totals[Row.TARGET])
                 refs.append(torch.where((peak - refs[-1]) * gain > SAFE_NATS, peak, refs[-1]))
@@ -94,9 +94,11 @@ def score_block(
 def score_logits(logits: Logits, labels: Tensor, ignore_index: int, wanted: Wanted) -> Tensor:
     table = new_table(len(labels), labels.device)
     if len(labels):
-        logits.targets.copy_(to_targets(labels, logits.vocab, ignore_index))
+        logits.targets.copy_(to_targets(labels, logits.columns, ignore_index))
         for rows, cols, _, levels in logits_slabs(logits):
             columns = column_numbers(cols, levels.device)
-            _merge(table[:, rows], levels, columns, logits.targets[rows], logits.vocab, logits.transform.gain, wanted)
+            merge_slab(
+                table[:, rows], levels, columns, logits.targets[rows], logits.vocab, logits.transform.gain, wanted
+            )
         finish(table[:, : len(labels)], logits.targets, logits.vocab, logits.transform, wanted)
     return table

@@ -1,10 +1,11 @@
 """The primitives in Triton. `_primitives.Backend` says what each does."""
 
 from . import intrinsics
-from .divergence import score_divergence
+from .divergence import project_levels, score_divergence, sum_divergence
 from .gradients import exps_to_gradient, project_gradient
 from .logits import logits_gradient, score_logits
 from .picks import picks_gradient, put_picks, read_picks, score_picks
+from .ranks import join, raise_ref
 from .rows import choose_ref, scale_rows
 from .scores import finish
 from .statistics import score_block
@@ -20,16 +21,20 @@ __all__ = [
     "choose_ref",
     "exps_to_gradient",
     "finish",
+    "join",
     "list_tokens",
     "logits_gradient",
     "parallel_tiles",
     "picks_gradient",
     "project_gradient",
+    "project_levels",
     "put_picks",
+    "raise_ref",
     "read_picks",
     "scale_rows",
     "score_block",
     "score_divergence",
     "score_logits",
     "score_picks",
+    "sum_divergence",
 ]

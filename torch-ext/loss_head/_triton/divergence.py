@@ -6,21 +6,22 @@ Per-token values are columns, `[ROWS, 1]`. Programs past the last token repeat i
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .. import _terms
 from .._plan import col_pitch
-from .._primitives import Block, student_share
+from .._primitives import Block, Levels, student_share
 from .._table import Wanted
 from . import layout as row
 from .divergence_terms import FORWARD_KL, MIXTURE, REVERSE_KL, divergence_terms
 from .intrinsics import narrow, opaque
 from .layout import IGNORED
-from .merge import Sinks, new_sinks, store_partials
+from .merge import new_sinks, store_partials
 from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, split_columns, times_slope
 from .projection import column_parts, project, store_part
 from .tiles import constant, launch, rows_per_program
@@ -33,9 +34,12 @@ _FP16_CEILING = tl.constexpr(_terms.FP16_CEILING)
 
 class _Projected(NamedTuple):
     levels: Tensor  # [rows, pitch]
-    sinks: Sinks
-    col_tiles: int
+    parts: Tensor
+    part_pitch: int
+    pitch: int
+    sets: int
     gain: float
+    wanted: tl.constexpr
 
 
 class _Softmax(NamedTuple):
@@ -83,25 +87,24 @@ def _levels_epilogue(
     store_partials(sinks, place, totals, TILE)
 
 
-def _project(block: Block, table: Tensor, wanted: Wanted) -> _Projected:
-    levels, sinks = table.new_empty(len(block.hidden), col_pitch(block.vocab)), new_sinks(block, table, wanted)
+def project_levels(block: Block, wanted: Wanted) -> Levels:
+    levels = block.hidden.new_empty(len(block.hidden), col_pitch(len(block.weight)), dtype=torch.float32)
+    sinks = new_sinks(block, None, wanted)
     project(block, _levels_epilogue, sinks, levels)
-    return _Projected(levels, sinks, len(sinks.partials), block.transform.gain)
+    return Levels(levels, sinks.partials, wanted, block.transform)
 
 
 @triton.jit
 def _softmax(model: tl.tuple, numbers: tl.tensor, pitch: tl.tensor) -> tl.tuple:
-    """Merges the tiles' totals. A row is always projected whole, so they can be summed side by side."""
-    sinks, gain = model.sinks, model.gain * LOG2E
+    """Merges the tiles' totals, or the ranks'. A row is always projected whole, so they can be summed side by side."""
+    gain = model.gain * LOG2E
     totals = empty(tl.full((numbers.shape[0], _TILES), NEG_INF, tl.float32))
-    for start in range(0, model.col_tiles, _TILES):
+    for start in range(0, model.sets, _TILES):
         tiles = start + tl.arange(0, _TILES)[None, :]
-        partials = sinks.partials + tiles.to(tl.int64) * sinks.totals * sinks.pitch + numbers
-        totals = merge(
-            totals, load_totals(partials, sinks.pitch, tiles < model.col_tiles, sinks.wanted), gain, sinks.wanted
-        )
+        parts = model.parts + tiles.to(tl.int64) * model.part_pitch + numbers
+        totals = merge(totals, load_totals(parts, model.pitch, tiles < model.sets, model.wanted), gain, model.wanted)
     top = tl.maximum(tl.max(totals[0], 1), LOWEST)[:, None]
-    totals = rebase(totals, top, gain, sinks.wanted)
+    totals = rebase(totals, top, gain, model.wanted)
     mass, moment, tail = row_sums(totals[1])[:, None], row_sums(totals[2])[:, None], row_sums(totals[3])[:, None]
     # Triton 3.6 fails while trying to compute these again in each sweep's layout, unless it cannot see their source.
     top, top_prob, rest = opaque(top), opaque(1.0 / mass), opaque(beside_top(mass, tail))
@@ -148,6 +151,8 @@ def divergence_kernel(
     pitch: tl.int32,
     table: tl.tensor,
     table_pitch: tl.int64,
+    sums: tl.tensor,
+    sums_pitch: tl.int64,
     targets: tl.tensor,
     count: tl.tensor,
     rows: tl.int32,
@@ -159,6 +164,7 @@ def divergence_kernel(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    """Without a table it only writes `sums`. With both it reads them, in place of the first sweep."""
     numbers, lanes = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
     active = tl.minimum(rows, tl.load(count) - first_row)
     exists, steps = numbers < active, tl.where(tl.program_id(0) * ROWS < active, tl.cdiv(pitch, COLS), 0)
@@ -168,21 +174,25 @@ def divergence_kernel(
     sweep = _Sweep(student, teacher, log1p(teacher.rest) - log1p(student.rest), shares, scored, pitch)
     # Forward KL's gradient needs no sum, so unless fp16 needs a scale it is written in the first sweep.
     FP16: tl.constexpr = False if gradient is None else gradient.dtype.element_ty == tl.float16
-    AT_ONCE: tl.constexpr = gradient is not None and KIND == FORWARD_KL and not FP16
+    AT_ONCE: tl.constexpr = gradient is not None and KIND == FORWARD_KL and not FP16 and sums is None
     if gradient is not None:
         out = (gradient + numbers * pitch, exists)
 
-    losses = tl.zeros((ROWS, COLS), tl.float32)
-    leading, trailing = losses, losses
-    for step in range(steps):
-        loss, w, p, levels = _sweep_step(sweep, step * COLS + lanes, KIND)
-        losses += loss
-        leading += tl.where(p > 0.75, w, 0.0)
-        trailing += tl.where(p > 0.75, 0.0, w)
-        if AT_ONCE:
-            _store(out, step * COLS + lanes, _gradient(w, p, levels, None, squash, KIND), sweep)
-    divergence, behind = row_sums(losses)[:, None], row_sums(trailing)[:, None]
-    centre = (behind + row_sums(leading)[:, None], behind, student.rest * student.top_prob)
+    if sums is None or table is None:
+        losses = tl.zeros((ROWS, COLS), tl.float32)
+        leading, trailing = losses, losses
+        for step in range(steps):
+            loss, w, p, levels = _sweep_step(sweep, step * COLS + lanes, KIND)
+            losses += loss
+            leading += tl.where(p > 0.75, w, 0.0)
+            trailing += tl.where(p > 0.75, 0.0, w)
+            if AT_ONCE:
+                _store(out, step * COLS + lanes, _gradient(w, p, levels, None, squash, KIND), sweep)
+        divergence, behind, ahead = row_sums(losses)[:, None], row_sums(trailing)[:, None], row_sums(leading)[:, None]
+    else:
+        sums += numbers
+        divergence, behind, ahead = tl.load(sums), tl.load(sums + sums_pitch), tl.load(sums + 2 * sums_pitch)
+    centre = (behind + ahead, behind, student.rest * student.top_prob)
 
     unit = tl.full((ROWS, 1), 1.0, tl.float32)
     if FP16:
@@ -198,24 +208,50 @@ def divergence_kernel(
             _loss, w, p, levels = _sweep_step(sweep, columns, KIND)
             _store(out, columns, _gradient(w, p, levels, centre, squash, KIND) * (1.0 / unit), sweep)
 
-    table += numbers
-    tl.store(table + row.DIVERGENCE * table_pitch, tl.where(divergence < 0, 0.0, divergence), scored)
-    tl.store(table + row.ENTROPY * table_pitch, log1p(student.rest) + student.moment * student.top_prob, scored)
-    tl.store(table + row.FORMED_SCALE * table_pitch, unit * factor, scored)
+    if table is None:
+        tl.store(sums + numbers, divergence, scored)
+        tl.store(sums + numbers + sums_pitch, behind, scored)
+        tl.store(sums + numbers + 2 * sums_pitch, ahead, scored)
+    else:
+        table += numbers
+        tl.store(table + row.DIVERGENCE * table_pitch, tl.where(divergence < 0, 0.0, divergence), scored)
+        tl.store(table + row.ENTROPY * table_pitch, log1p(student.rest) + student.moment * student.top_prob, scored)
+        tl.store(table + row.FORMED_SCALE * table_pitch, unit * factor, scored)
 
 
-def score_divergence(student: Block, teacher: Block, beta: float, table: Tensor, gradient: Tensor | None) -> None:
+def _projected(model: Levels) -> _Projected:
+    values, parts, wanted, transform = model
+    pitches = parts.stride(0), parts.stride(1)
+    return _Projected(values, parts, *pitches, len(parts), transform.gain, constant(wanted.value))
+
+
+def _with_pitch(values: Tensor | None) -> tuple[Any, int]:
+    return values, 0 if values is None else values.stride(0)
+
+
+def score_divergence(
+    block: Block,
+    student: Levels,
+    teacher: Levels,
+    beta: float,
+    table: Tensor | None,
+    gradient: Tensor | None,
+    sums: Tensor | None = None,
+) -> None:
     kind = FORWARD_KL if beta == 0 else REVERSE_KL if beta == 1 else MIXTURE
-    models = _project(student, table, Wanted.ENTROPY | Wanted.TAIL), _project(teacher, table, Wanted.TAIL)
-    rows, height = len(student.hidden), rows_per_program(1)
+    (rows, pitch), height = student.values.shape, rows_per_program(1)
     launch(
         divergence_kernel,
         math.ceil(rows / height),
-        *(*models, gradient, col_pitch(student.vocab), table, table.stride(0), student.targets),
-        *(student.device_count, rows, student.first_row, (1 - beta, beta)),
+        *(_projected(student), _projected(teacher), gradient, pitch, *_with_pitch(table), *_with_pitch(sums)),
+        *(block.targets, block.device_count, rows, block.first_row, (1 - beta, beta)),
         *(student.transform.chain * student_share(beta), student.transform.squash),
         KIND=constant(kind.value),
         ROWS=height,
         COLS=_COLS,
         num_warps=_WARPS,
     )
+
+
+def sum_divergence(block: Block, student: Levels, teacher: Levels, beta: float, sums: Tensor) -> None:
+    score_divergence(block, student, teacher, beta, None, None, sums)

@@ -10,23 +10,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _table
 from .._primitives import Block
 from .._table import Wanted, token_pitch
 from .intrinsics import INTERPRETED
 from .layout import EARLIER, REF, TARGET, WANT_TOP1
-from .numerics import LOG2E
+from .numerics import LOG2E, SAFE_BITS
 from .tiles import choose_tile, constant, launch
 from .totals import load_totals, merge, store_totals
 
-_SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
 _LOADS_IN_FLIGHT = 48
 
 
 class Sinks(NamedTuple):
     """Where an epilogue writes."""
 
-    table: Tensor
+    table: Tensor | None
     table_pitch: int
     partials: Tensor  # [column tiles, totals, pitch]
     pitch: int
@@ -36,11 +34,13 @@ class Sinks(NamedTuple):
     picks: Any = None
 
 
-def new_sinks(block: Block, table: Tensor, wanted: Wanted) -> Sinks:
+def new_sinks(block: Block, table: Tensor | None, wanted: Wanted) -> Sinks:
     col_tiles = math.ceil(len(block.weight) / choose_tile(block.weight).cols)
-    partials = table.new_empty(col_tiles, wanted.totals, token_pitch(len(block.hidden)))
+    partials = block.hidden.new_empty(col_tiles, wanted.totals, token_pitch(len(block.hidden)), dtype=torch.float32)
     constants = constant(wanted.totals), constant(wanted.value)
-    return Sinks(table, table.stride(0), partials, partials.shape[2], 1 / block.vocab, *constants)
+    return Sinks(
+        table, 0 if table is None else table.stride(0), partials, partials.shape[2], 1 / block.vocab, *constants
+    )
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def _guard(
     table = sinks.table + numbers
     ref = tl.load(table + REF * sinks.table_pitch, exists, 0.0)
     peak = tl.maximum(top, tl.load(table + TARGET * sinks.table_pitch, exists, 0.0))
-    unsafe = exists & ((peak - ref) * gain > _SAFE_BITS)
+    unsafe = exists & ((peak - ref) * gain > SAFE_BITS)
     any_unsafe = tl.max(unsafe.to(tl.int32))
     tl.store(tripped + tl.program_id(0), any_unsafe)
     if any_unsafe != 0:
@@ -128,7 +128,7 @@ def merge_tiles(block: Block, sinks: Sinks, guarded: bool = False, summed: Tenso
     """If `guarded`, returns the flags of the row tiles that must be projected again."""
     tile, (rows, width) = choose_tile(block.weight), block.hidden.shape
     row_tiles = math.ceil(rows / tile.rows)
-    tripped = sinks.table.new_empty(row_tiles, dtype=torch.int32) if guarded else None
+    tripped = sinks.partials.new_empty(row_tiles, dtype=torch.int32) if guarded else None
     launch(
         merge_kernel,
         row_tiles,

@@ -14,6 +14,7 @@ LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2.0))
 LOWEST = tl.constexpr(_table.LOWEST)
 NEG_INF = tl.constexpr(-math.inf)
+SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
 UNDERFLOW = tl.constexpr(_table.UNDERFLOW)
 
 

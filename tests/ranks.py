@@ -1,0 +1,179 @@
+"""Four processes over gloo that run one call at a time, and the comparison of a sharded call with the oracle."""
+
+import contextlib
+import dataclasses
+import datetime
+import io
+import multiprocessing.connection
+import traceback
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import loss_head
+from harness import DEVICE, assert_fields, assert_gradients, expect, gradients, leaves, randn, same_bits
+
+RANKS = 4
+VOCAB_DIMS = {"weight": 0, "bias": 0, "teacher_weight": 0, "teacher_bias": 0, "logits": -1}
+COLLECTIVES = ("all_reduce", "all_gather_single", "all_gather_into_tensor", "reduce_scatter_single")
+COLLECTIVES += ("reduce_scatter_tensor",)
+
+
+def _send(pipe, value):
+    """As bytes: a tensor sent as it is would share memory among the ranks."""
+    torch.save(value, buffer := io.BytesIO())
+    pipe.send_bytes(buffer.getvalue())
+
+
+def _receive(pipe):
+    return torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+
+
+def _serve(rank, store, pipe):
+    import conftest
+
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(not conftest.HAS_GPU)
+    if conftest.HAS_TRITON and not conftest.HAS_GPU:
+        conftest.speed_up_the_interpreter()
+    dist.init_process_group("gloo", store.as_uri(), datetime.timedelta(minutes=5), RANKS, rank)
+    # The last ranks, so that a rank's number in its group is not the one in the world.
+    groups = {size: dist.new_group(list(range(RANKS - size, RANKS))) for size in (1, 2, 4)}
+    while True:
+        size, function, arguments = _receive(pipe)
+        try:
+            _send(pipe, (function(groups[size], *arguments), None))
+        except Exception:
+            _send(pipe, (None, traceback.format_exc()))
+
+
+class Ranks:
+    """A failure may leave a rank inside a collective, so all start again after one."""
+
+    def __init__(self, new_folder):
+        self.new_folder, self.processes, self.pipes = new_folder, [], []
+
+    def start(self):
+        context, store = multiprocessing.get_context("spawn"), self.new_folder() / "store"
+        for rank in range(RANKS):
+            ours, theirs = context.Pipe()
+            self.pipes.append(ours)
+            self.processes.append(context.Process(target=_serve, args=(rank, store, theirs), daemon=True))
+            self.processes[-1].start()
+            theirs.close()
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        self.processes, self.pipes = [], []
+
+    def run(self, size, function, *arguments):
+        """What `function(group, *arguments)` returns on each rank of a group."""
+        if not self.processes:
+            self.start()
+        pipes, results = self.pipes[-size:], {}
+        try:
+            for pipe in pipes:
+                _send(pipe, (size, function, arguments))
+            while waiting := [pipe for pipe in pipes if pipe not in results]:
+                for pipe in multiprocessing.connection.wait(waiting):
+                    results[pipe], failure = _receive(pipe)
+                    assert failure is None, f"rank {pipes.index(pipe)}: {failure}"
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for pipe in pipes]
+
+
+def own_part(name, value, rank, size, sequence_parallel):
+    if name in VOCAB_DIMS:
+        return value.chunk(size, VOCAB_DIMS[name])[rank]
+    if sequence_parallel and name.endswith("hidden"):
+        return value.tensor_split(size)[rank]
+    return value
+
+
+def own_inputs(group, inputs, sequence_parallel=False):
+    return {
+        name: own_part(name, value.detach(), group.rank(), group.size(), sequence_parallel).requires_grad_(
+            value.requires_grad
+        )
+        if torch.is_tensor(value)
+        else value
+        for name, value in inputs.items()
+    }
+
+
+@contextlib.contextmanager
+def logged_collectives(log):
+    """Appends each one's kind, and how many elements this rank puts in."""
+
+    def logged(name, real):
+        def collective(*tensors, **options):
+            log.append((name, tensors[-1].numel()))
+            return real(*tensors, **options)
+
+        return collective
+
+    with contextlib.ExitStack() as stack:
+        for name in COLLECTIVES:
+            if hasattr(dist, name):
+                kind = "_".join(name.split("_")[:2])
+                stack.enter_context(mock.patch.object(dist, name, logged(kind, getattr(dist, name))))
+        yield
+
+
+@dataclasses.dataclass
+class Outcome:
+    result: object
+    gradients: dict
+    forward: list
+    backward: list
+
+
+def one_rank(group, name, inputs, upstream, options):
+    inputs, outcome = own_inputs(group, inputs, options.get("sequence_parallel", False)), Outcome(None, {}, [], [])
+    if options.get("backend") == "mixed":
+        options = options | {"backend": ("torch", "triton")[group.rank() % 2]}
+    with logged_collectives(outcome.forward):
+        outcome.result = getattr(loss_head, name)(**inputs, **options, vocab_group=group)
+    if leaves(inputs):
+        with logged_collectives(outcome.backward):
+            outcome.gradients = gradients(outcome.result, upstream, inputs)
+    return outcome
+
+
+def joined(outcomes, sequence_parallel=False):
+    """The whole inputs' gradients. Those of an input that every rank holds must agree to the bit."""
+    whole = {}
+    for name, first in outcomes[0].gradients.items():
+        parts = [outcome.gradients[name] for outcome in outcomes]
+        if name in VOCAB_DIMS or (sequence_parallel and name == "hidden"):
+            whole[name] = torch.cat(parts, VOCAB_DIMS.get(name, 0))
+        else:
+            assert all(same_bits(part, first) for part in parts), name
+            whole[name] = first
+    return whole
+
+
+def compare(ranks, size, name, inputs, differentiate=None, *, atol=1e-4, error=None, **options):
+    """`harness.compare` on `size` ranks, which must all get the same result from the same collectives."""
+    upstream = differentiate or ("logprobs" if name.endswith("logprobs") else "loss",)
+    if not isinstance(upstream, dict):
+        shapes = expect(name, inputs, {}, **options)[0]
+        upstream = {key: randn(*getattr(shapes, key).shape) for key in upstream}
+    expected, expected_gradients = expect(name, inputs, upstream, **options)
+    outcomes = ranks.run(size, one_rank, name, inputs, upstream, options)
+    first = outcomes[0]
+    for outcome in outcomes:
+        assert (outcome.forward, outcome.backward) == (first.forward, first.backward)
+        assert_fields(outcome.result, expected, atol)
+        for field, value in vars(first.result).items():
+            if torch.is_tensor(value) and options.get("backend") != "mixed":
+                assert value.device.type == DEVICE.type
+                assert same_bits(getattr(outcome.result, field), value), field
+    whole = joined(outcomes, options.get("sequence_parallel", False))
+    if expected_gradients:
+        assert_gradients(whole, expected_gradients, inputs, error)
+    return first, whole
