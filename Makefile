@@ -3,17 +3,29 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?= torch==2.13.0
 ARGS ?=
+RANKS ?= 2
 
 BIN := $(VENV)/bin
+TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node $(RANKS)
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil sft grpo test lint lint-publishing bench bench-steps build
+.PHONY: demo distil sft grpo megatron test test-megatron lint lint-publishing bench bench-steps bench-megatron build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
 distil sft grpo: $(call installed,demo)
 	$(BIN)/python examples/$@.py $(ARGS)
+
+# The three Megatron targets need Python 3.12.
+megatron: $(call installed,test-megatron)
+	$(TORCHRUN) examples/megatron_gpt.py $(ARGS)
+
+test-megatron: $(call installed,test-megatron)
+	$(BIN)/python -m pytest --no-skips tests/test_megatron.py $(ARGS)
+
+bench-megatron: $(call installed,test-megatron)
+	$(TORCHRUN) benchmarks/tensor_parallel.py $(ARGS)
 
 test: $(call installed,test) $(VENV)/earlier-trl
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)

@@ -36,13 +36,16 @@ def _mean_ms(step: Step, repeats: int) -> float:
     return start.elapsed_time(end) / repeats
 
 
-def median_ms(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
-    """The steps take turns in shuffled order: a card's clocks depend on what it has just run."""
+def median_ms(steps: Mapping[str, Step], rounds: int, agree: Callable[[float], float] = float) -> dict[str, float]:
+    """The steps take turns in shuffled order: a card's clocks depend on what it has just run.
+
+    `agree` gives every rank the same time, so that all repeat a step equally often.
+    """
     names = list(steps)
-    repeats = {name: math.ceil(_BURST_MS * 2 / 3 / _mean_ms(step, 1)) for name, step in steps.items()}
+    repeats = {name: math.ceil(_BURST_MS * 2 / 3 / agree(_mean_ms(step, 1))) for name, step in steps.items()}
     times: dict[str, list[float]] = {name: [] for name in names}
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(names, len(names)):
-            times[name].append(_mean_ms(steps[name], repeats[name]))
+            times[name].append(agree(_mean_ms(steps[name], repeats[name])))
     return {name: statistics.median(values) for name, values in times.items()}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ._logit_form import Form
 from ._operands import operand_fault
-from ._patch import Patch
+from ._patch import Patch, shadowed
 
 # Their hooks gather and release parameters, and do not read the module's output.
 _SHARDERS = ("torch.distributed.fsdp", "torch.distributed._composable", "deepspeed.")
@@ -56,18 +56,6 @@ def _vocab_size(linear: Any) -> int:
     return shape[0] if len(shape) == 2 else linear.out_features
 
 
-@contextlib.contextmanager
-def _shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(module)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
-
-
 class HeadModule:
     def __init__(self, module: nn.Module, patch: Patch) -> None:
         self.module, self._patch = module, patch
@@ -103,6 +91,6 @@ class HeadModule:
         with contextlib.ExitStack() as stack:
             for linear in _linears(self.module):
                 slot = _forward_slot(linear)
-                stack.enter_context(_shadowed(linear, slot, functools.partial(forward, linear, getattr(linear, slot))))
+                stack.enter_context(shadowed(linear, slot, functools.partial(forward, linear, getattr(linear, slot))))
             output = self.module(hidden)
         return (output, faults[0]) if faults else (losses[0] + output.sum().to(losses[0].device), None)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from ._errors import LoadError, warn_of_fallback
@@ -96,3 +97,16 @@ def replace(owner: Any, name: str, ours: Callable[..., Any], is_active: Callable
     _replaced[value] = _Replaced(is_active, previous)
     setattr(owner, name, value)
     return take_out
+
+
+@contextlib.contextmanager
+def shadowed(module: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute of one instance, for the length of a call."""
+    attributes = vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)

@@ -1,0 +1,127 @@
+"""Megatron's per-token loss, `[batch, sequence]` in FP32: from hidden states, and from logits."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._loaded import Loaded
+from ._megatron_rules import head_faults, is_inference, loss_faults, refuse, weight_faults
+from ._patch import Patch, shadowed
+
+# Megatron has no ignore index. Its datasets mark tokens with -1 or -100, and mask their losses afterwards.
+_IGNORED = -1
+_FUSED = "fused_linear_cross_entropy"
+
+
+def _losses(scores: Any) -> Tensor:
+    return (0.0 - scores.logprobs).transpose(0, 1).contiguous()
+
+
+def _sequence_first(labels: Tensor) -> Tensor:
+    return labels.transpose(0, 1).clamp_min(_IGNORED)
+
+
+class _AddedToMainGrad(torch.autograd.Function):
+    """Stands between the weight and a head that adds dW to `main_grad`, and tells Megatron's DDP hook so.
+
+    That hook runs only for a weight that gets some gradient, and adds it to `main_grad` only under `zero_out_wgrad`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Any) -> Tensor:
+        ctx.weight, ctx.main_grad = weight, weight.main_grad
+        ctx.set_materialize_grads(False)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, returned: Tensor | None) -> Tensor | None:
+        weight = ctx.weight
+        if returned is not None:  # The head takes only an FP32 buffer.
+            ctx.main_grad.add_(returned)
+        if not hasattr(weight, "grad_added_to_main_grad"):
+            return None
+        weight.grad_added_to_main_grad = True
+        return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
+
+
+class OutputProcessor:
+    """What Megatron's models take as `output_processor`."""
+
+    def __init__(self, patch: Patch, skip_ignored: bool) -> None:
+        self._patch, self._skip_ignored = patch, skip_ignored
+
+    @property
+    def loaded(self) -> Loaded:
+        """What `load` returned."""
+        return self._patch.loaded
+
+    def __call__(self, **arguments: Any) -> Tensor:
+        return torch.compiler.disable(self._process)(**arguments)
+
+    def _process(
+        self,
+        *,
+        hidden_states: Tensor,
+        output_layer: Any,
+        output_weight: Tensor | None,
+        labels: Tensor | None,
+        compute_language_model_loss: Any,
+        scale_logits: Any,
+        config: Any,
+        **_: Any,
+    ) -> Tensor:
+        if labels is None:
+            raise ValueError("this output_processor returns a loss and needs labels, got None. For logits, pass none")
+        refuse(head_faults(output_layer, compute_language_model_loss, scale_logits), _FUSED)
+        scale = config.mup_output_mult if config.use_mup else 1.0
+
+        def forward(hidden: Tensor, weight: Tensor | None = None) -> tuple[Tensor, None]:
+            weight = output_layer.weight if weight is None else weight
+            return self._loss(output_layer, hidden, weight, labels, scale), None
+
+        # The layer's own hooks wait for `overlap_param_gather`, so the kernels run as its forward.
+        with shadowed(output_layer, "forward", forward):
+            return output_layer(hidden_states, weight=output_weight)[0]
+
+    def _loss(self, layer: Any, hidden: Tensor, weight: Any, labels: Tensor, scale: float) -> Tensor:
+        bias, buffer, budget = None if layer.skip_bias_add else layer.bias, None, self._patch._memory_budget
+        refuse(weight_faults(layer, hidden, weight, bias), _FUSED)
+        if layer.gradient_accumulation_fusion and weight.requires_grad and hasattr(weight, "main_grad"):
+            buffer = weight.main_grad if weight.main_grad.dtype == torch.float32 else None
+            weight = _AddedToMainGrad.apply(weight)
+        scores = self.loaded.kernels.linear_logprobs(
+            *(hidden, weight, _sequence_first(labels)),
+            bias=bias,
+            outputs=(),
+            logit_scale=scale,
+            ignore_index=_IGNORED,
+            memory_budget=math.inf if budget is None else budget,
+            skip_ignored=self._skip_ignored,
+            vocab_group=layer.tp_group,
+            sequence_parallel=bool(layer.sequence_parallel),
+            weight_grad=buffer,
+        )
+        return _losses(scores)
+
+
+def loss_from_logits(
+    patch: Patch, theirs: Any, model: Any, labels: Tensor, logits: Tensor, return_argmax: bool = False
+) -> Any:
+    """For `compute_language_model_loss`, which may say that it found no argmax."""
+    if is_inference():
+        return theirs(model, labels, logits, **({"return_argmax": True} if return_argmax else {}))
+    refuse(loss_faults(model), "cross_entropy")
+    # Under `parallel_output=False` or `runtime_gather_output`, every rank has all the columns.
+    whole = getattr(getattr(model, "output_layer", None), "output_size", getattr(model, "vocab_size", None))
+    scores = patch.loaded.kernels.token_logprobs(
+        *(logits, _sequence_first(labels)),
+        outputs=(),
+        inplace_backward=True,
+        ignore_index=_IGNORED,
+        vocab_group=None if logits.shape[-1] == whole else model.tp_group,
+    )
+    return (_losses(scores), None) if return_argmax else _losses(scores)
