@@ -19,6 +19,21 @@ def add_product(inputs, grad_outputs, main_grad):
     main_grad += grad_outputs.float().T @ inputs.float()
 
 
+def gather_parameters_one_by_one():
+    """gloo crashes in a coalesced gather of GPU tensors. These run singly, and only once Megatron waits for them."""
+    from megatron.core.distributed import param_and_grad_buffer as buffers
+
+    gather = buffers.dist_all_gather_func
+
+    @contextlib.contextmanager
+    def collected(*_, **__):
+        calls = []
+        with mock.patch.object(buffers, "dist_all_gather_func", lambda *args, group, **_: calls.append((*args, group))):
+            yield types.SimpleNamespace(wait=lambda: [gather(*call) for call in calls])
+
+    buffers._coalescing_manager = collected
+
+
 @functools.cache
 def start():
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -38,6 +53,7 @@ def start():
     parallel_state.initialize_model_parallel(2)
     if DEVICE.type != "cpu":
         tensor_parallel.model_parallel_cuda_manual_seed(0)
+        gather_parameters_one_by_one()
 
 
 def version():

@@ -12,7 +12,7 @@ from ._matmul import matmul
 from ._plan import Job, Plan, col_pitch, formed_sizes
 from ._primitives import Backend, Block, Picks, Terms, Transform, Upstream, exponentials_dtype
 from ._shard import Shard
-from ._table import Row, Wanted
+from ._table import IGNORED, Row, Wanted
 from ._terms import fp16_unit, lift_to_top, normalised_terms, row_scale_terms
 from ._tokens import Tokens
 
@@ -55,10 +55,19 @@ class Head:
     def col_spans(self) -> list[slice]:
         return self.plan.col_spans(self.shard.columns)
 
+    def _hidden_rows(self, rows: slice) -> Tensor:
+        if not self.tokens.holds_ignored:
+            return self.tokens.take(self.hidden, rows)
+        # As `take` would, in half the time of a broadcast `torch.where`.
+        scored = (self.targets[rows] != IGNORED).float()
+        out = self.hidden.new_empty(len(scored), self.hidden.shape[1])
+        self.backend.scale_rows(self.hidden, scored, out, gather=self.tokens.positions[rows])
+        return out
+
     def strip(self, rows: slice) -> Block:
         """The block of these tokens and all columns."""
         return Block(
-            hidden=self.tokens.take(self.hidden, rows),
+            hidden=self._hidden_rows(rows),
             weight=self.weight,
             bias=self.bias,
             targets=self.targets[rows],
