@@ -19,8 +19,8 @@ def add_product(inputs, grad_outputs, main_grad):
     main_grad += grad_outputs.float().T @ inputs.float()
 
 
-def gather_parameters_one_by_one():
-    """gloo crashes in a coalesced gather of GPU tensors. These run singly, and only once Megatron waits for them."""
+def gather_only_when_awaited():
+    """A tiny gather would finish in time for a head that did not wait. Also, gloo cannot coalesce GPU tensors."""
     from megatron.core.distributed import param_and_grad_buffer as buffers
 
     gather = buffers.dist_all_gather_func
@@ -53,7 +53,7 @@ def start():
     parallel_state.initialize_model_parallel(2)
     if DEVICE.type != "cpu":
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        gather_parameters_one_by_one()
+    gather_only_when_awaited()
 
 
 def version():
