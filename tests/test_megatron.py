@@ -13,6 +13,7 @@ import megatron_models as models
 from harness import BF16, DEVICE, FP16, FP32, relative_error
 from hub import REPO, build
 from loss_head_adapters import FallbackWarning, LoadError, megatron_output_processor, patch_megatron
+from loss_head_adapters._megatron_rules import language_module
 from processes import environment
 
 if importlib.util.find_spec("megatron") is None:
@@ -36,6 +37,7 @@ SETTINGS = {
     "fusion, fp16": (FUSION | {"dtype": FP16}, {"loss_scale": 1024.0}, [ADDING]),
     "fusion, bf16 main_grad": (FUSION | MTP | {"dtype": BF16}, {"fp32_grads": False}, [FROM_LOGITS, FUSED]),
     "overlap_param_gather": ({}, {"overlap": True}, [FUSED]),
+    "fusion, overlap_grad_reduce": (FUSION, {"overlap": True}, [ADDING]),
     "MuP": (MUP, {}, [FUSED]),
     "MTP": (MTP, {}, [FROM_LOGITS, FUSED]),
     "MTP, fusion": (MTP | FUSION, {}, [FROM_LOGITS, ADDING]),
@@ -199,42 +201,85 @@ def test_no_confident_token_loses_its_gradient(ranks, flags):
     assert max(ranks.run(4, confident, flags)) < 0.01
 
 
+def wrapper_of(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
 def refused(_):
     model, inputs = models.model(), models.batch()
-    layer, config = model.output_layer, model.config
-    smoothed = importlib.import_module("megatron.core.tensor_parallel").vocab_parallel_cross_entropy
-    cases = [
+    layer, config, base = model.output_layer, model.config, language_module()
+    parallel = importlib.import_module("megatron.core.tensor_parallel")
+    loss, holder = parallel.vocab_parallel_cross_entropy, model if models.version() >= (0, 20) else parallel
+    of_the_head = [
         (config, "defer_embedding_wgrad_compute", True, "defer_embedding_wgrad_compute=True"),
         (config, "fp8_output_proj", True, "fp8_output_proj=True"),
         (layer, "gtp_remat_size", 2, "gtp_remat_size=2"),
         (layer, "disable_grad_reduce", True, "disable_grad_reduce=True"),
-        (
-            layer,
-            "forward",
-            functools.partial(layer.forward),
-            "ColumnParallelLinear with a forward of its own",
-        ),
+        (layer, "forward", functools.partial(layer.forward), "ColumnParallelLinear with a forward of its own"),
+        (type(layer), "forward", wrapper_of(type(layer).forward), "ColumnParallelLinear with a forward of its own"),
         (layer, "_forward_hooks", {0: print}, "hook print, which may need its logits"),
+        (torch.nn.modules.module, "_global_forward_hooks", {0: lambda *_: None}, "which may need its logits"),
         (model, "compute_language_model_loss", max, "overrides compute_language_model_loss"),
+        (base, "compute_language_model_loss", wrapper_of(base.compute_language_model_loss), "overrides compute_"),
         (model, "_scale_logits", abs, "overrides _scale_logits"),
-        (model, "vocab_parallel_cross_entropy", max, "vocab_parallel_cross_entropy of the model's own"),
-        (model, "vocab_parallel_cross_entropy", functools.partial(smoothed, label_smoothing=0.1), "label_smoothing"),
+    ]
+    of_the_loss = [
+        (config, "batch_invariant_mode", True, "batch_invariant_mode=True"),
+        (config, "cross_entropy_mxfp8_grad", True, "cross_entropy_mxfp8_grad=True"),
+        (holder, "vocab_parallel_cross_entropy", wrapper_of(loss), "cross_entropy that has been replaced"),
+        (holder, "vocab_parallel_cross_entropy", functools.partial(loss, label_smoothing=0.1), "label_smoothing"),
+    ]
+
+    def fused():
+        return model(**inputs)
+
+    def from_logits():
+        return model.compute_language_model_loss(inputs["labels"], torch.zeros(12, 2, 160, device=DEVICE))
+
+    own_loss = "keep Megatron's own loss"
+    routes = [
+        (fused, of_the_head, "entropy=False"),
+        (fused, of_the_loss, own_loss),
+        (from_logits, of_the_loss, own_loss),
     ]
     # The decoder would object to some of these first.
-    with patched(), mock.patch.object(model.decoder, "forward", return_value=torch.ones(12, 2, 32, device=DEVICE)):
-        for owner, name, value, message in cases:
-            refusal = pytest.raises(LoadError, match=f"{message}.*fused_linear_cross_entropy=False")
-            with mock.patch.object(owner, name, value, create=True), refusal:
-                model(**inputs)
-        for name in ("batch_invariant_mode", "cross_entropy_mxfp8_grad"):
-            refusal = pytest.raises(LoadError, match=f"{name}=True.* cross_entropy=False")
-            with mock.patch.object(config, name, True, create=True), refusal:
-                model.compute_language_model_loss(inputs["labels"], torch.zeros(12, 2, 160, device=DEVICE))
-        return model(**inputs).isfinite().all().item()
+    with mock.patch.object(model.decoder, "forward", return_value=torch.ones(12, 2, 32, device=DEVICE)):
+        with patched():
+            for call, cases, advice in routes:
+                for owner, name, value, message in cases:
+                    refusal = pytest.raises(LoadError, match=f"{message}.*{advice}")
+                    with mock.patch.object(owner, name, value, create=True), refusal:
+                        call()
+        earlier = mock.patch.object(base, "compute_language_model_loss", wrapper_of(base.compute_language_model_loss))
+        with earlier, patched(False), pytest.raises(LoadError, match="compute_language_model_loss that has been"):
+            fused()
+        with patched():
+            return fused().isfinite().all().item()
 
 
 def test_what_cannot_be_served_is_named(ranks):
     assert all(ranks.run(4, refused))
+
+
+def observed(_):
+    """Returns the kernels' calls. Observers are from 0.20."""
+    model, seen = models.model(), []
+    with patched() as patch, models.watching(patch.loaded) as calls:
+        if models.version() >= (0, 20):
+            from megatron.core.tensor_observation import capture_tensor_observations
+
+            with capture_tensor_observations(lambda *args, **_: seen.append(args), frozenset(["output_logits"])):
+                with pytest.warns(FallbackWarning, match="an observer wants output_logits"):
+                    model(**models.batch())
+                with pytest.raises(LoadError, match="an observer of output_logits"):
+                    model(**models.batch(), output_processor=megatron_output_processor(warm_up=False))
+            assert (len(seen), calls.pop()) == (1, FROM_LOGITS)
+        model(**models.batch())
+    return calls
+
+
+def test_a_step_whose_logits_are_observed_makes_them(ranks):
+    assert ranks.run(4, observed) == [[FUSED]] * 4
 
 
 def other_seams(_):

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._logit_form import Form
-from ._operands import operand_fault
+from ._operands import hooks_on_outputs, operand_fault
 from ._patch import Patch, shadowed
 
 # Their hooks gather and release parameters, and do not read the module's output.
@@ -41,10 +41,7 @@ def head_fault(head: nn.Module) -> str | None:
 
 
 def _hooks_on_logits(head: nn.Module) -> Iterator[Any]:
-    for kind in ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks"):
-        yield from getattr(nn.modules.module, f"_global{kind}").values()
-        for module in {head, *_linears(head)}:
-            yield from getattr(module, kind).values()
+    yield from hooks_on_outputs(head, *_linears(head))
     # With keywords from such a hook, PEFT splits a batch among the copies of the head and joins their logits.
     yield from (head._forward_pre_hooks[key] for key in head._forward_pre_hooks_with_kwargs)
 

@@ -13,7 +13,7 @@ import torch
 
 from ._errors import LoadError, describe, warn_at_caller
 from ._megatron_heads import OutputProcessor, loss_from_logits
-from ._megatron_rules import is_inference, language_module
+from ._megatron_rules import is_inference, language_module, logits_are_observed
 from ._patch import Patch, replace
 
 _KNOWN = "0.18 to 0.21"
@@ -89,8 +89,7 @@ _signature = functools.lru_cache(maxsize=64)(inspect.signature)
 
 def _with_processor(patch: Patch, processor: OutputProcessor, theirs: Any, *args: Any, **kwargs: Any) -> Any:
     signature = _signature(theirs)
-    call = signature.bind(*args, **kwargs)
-    given = call.arguments
+    given = signature.bind(*args, **kwargs).arguments
     if given.get("labels") is None or given.get("output_processor") is not None:
         return theirs(*args, **kwargs)
     if is_inference() or any(given.get(name) is not None for name in ("inference_context", "inference_params")):
@@ -98,8 +97,13 @@ def _with_processor(patch: Patch, processor: OutputProcessor, theirs: Any, *args
     if "output_processor" not in signature.parameters:
         patch._decline(f"{type(args[0]).__name__} takes no output_processor before Megatron-Core 0.21")
         return theirs(*args, **kwargs)
-    given["output_processor"] = processor
-    return theirs(*call.args, **call.kwargs)
+    if logits_are_observed():  # Perhaps in only a few steps, far into a job.
+        patch._decline("an observer wants output_logits")
+        return theirs(*args, **kwargs)
+    place = list(signature.parameters).index("output_processor")
+    if place < len(args):
+        return theirs(*args[:place], processor, *args[place + 1 :], **kwargs)
+    return theirs(*args, **kwargs | {"output_processor": processor})
 
 
 def _checked_models() -> tuple[type, type]:

@@ -14,7 +14,8 @@ from ._patch import Patch, shadowed
 
 # Megatron has no ignore index. Its datasets mark tokens with -1 or -100, and mask their losses afterwards.
 _IGNORED = -1
-_FUSED = "fused_linear_cross_entropy"
+_WITHOUT_FUSION = "keep the logits: patch_megatron(fused_linear_cross_entropy=False), and no output_processor"
+_WITHOUT_US = "keep Megatron's own loss"
 
 
 def _losses(scores: Any) -> Tensor:
@@ -28,7 +29,7 @@ def _sequence_first(labels: Tensor) -> Tensor:
 class _AddedToMainGrad(torch.autograd.Function):
     """Stands between the weight and a head that adds dW to `main_grad`, and tells Megatron's DDP hook so.
 
-    That hook runs only for a weight that gets some gradient, and adds it to `main_grad` only under `zero_out_wgrad`.
+    Under `overlap_grad_reduce` that hook insists on some gradient. It adds it to `main_grad` under `zero_out_wgrad`.
     """
 
     @staticmethod
@@ -76,7 +77,8 @@ class OutputProcessor:
     ) -> Tensor:
         if labels is None:
             raise ValueError("this output_processor returns a loss and needs labels, got None. For logits, pass none")
-        refuse(head_faults(output_layer, compute_language_model_loss, scale_logits), _FUSED)
+        refuse(head_faults(output_layer, compute_language_model_loss, scale_logits), _WITHOUT_FUSION)
+        refuse(loss_faults(compute_language_model_loss.__self__, compute_language_model_loss.__func__), _WITHOUT_US)
         scale = config.mup_output_mult if config.use_mup else 1.0
 
         def forward(hidden: Tensor, weight: Tensor | None = None) -> tuple[Tensor, None]:
@@ -89,7 +91,7 @@ class OutputProcessor:
 
     def _loss(self, layer: Any, hidden: Tensor, weight: Any, labels: Tensor, scale: float) -> Tensor:
         bias, buffer, budget = None if layer.skip_bias_add else layer.bias, None, self._patch._memory_budget
-        refuse(weight_faults(layer, hidden, weight, bias), _FUSED)
+        refuse(weight_faults(layer, hidden, weight, bias), _WITHOUT_FUSION)
         if layer.gradient_accumulation_fusion and weight.requires_grad and hasattr(weight, "main_grad"):
             buffer = weight.main_grad if weight.main_grad.dtype == torch.float32 else None
             weight = _AddedToMainGrad.apply(weight)
@@ -114,7 +116,7 @@ def loss_from_logits(
     """For `compute_language_model_loss`, which may say that it found no argmax."""
     if is_inference():
         return theirs(model, labels, logits, **({"return_argmax": True} if return_argmax else {}))
-    refuse(loss_faults(model), "cross_entropy")
+    refuse(loss_faults(model, theirs), _WITHOUT_US)
     # Under `parallel_output=False` or `runtime_gather_output`, every rank has all the columns.
     whole = getattr(getattr(model, "output_layer", None), "output_size", getattr(model, "vocab_size", None))
     scores = patch.loaded.kernels.token_logprobs(

@@ -46,3 +46,11 @@ class Modes(NamedTuple):
         autocast = torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None)
         with torch.set_grad_enabled(self.grad), autocast:
             yield
+
+
+def hooks_on_outputs(*modules: nn.Module) -> Iterator[Any]:
+    """The hooks that would get these modules' logits, or the gradient of those."""
+    for kind in ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        yield from getattr(nn.modules.module, f"_global{kind}").values()
+        for module in modules:
+            yield from getattr(module, kind).values()
