@@ -25,7 +25,7 @@ from ._head_ops import (
     new_ledger,
     require_prepared,
 )
-from ._ops import add_op_namespace_prefix
+from ._op import Op
 from ._plan import Job, Strategy
 from ._primitives import Backend, Transform
 from ._schema import schema
@@ -105,18 +105,7 @@ def _pair(student: Head, operands: Operands, settings: DivergenceSettings) -> Pa
 _STUDENT = "Tensor hidden, Tensor weight, Tensor? bias"
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("divergence_forward"),
-    mutates_args=(),
-    schema=schema(
-        f"{_STUDENT}, Tensor teacher_hidden, Tensor teacher_weight, Tensor? teacher_bias, Tensor? mask, "
-        "Tensor? accumulator",
-        DivergenceSettings,
-        results=8,
-    ),
-    tags=TAGS,
-)
-def divergence_forward(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+def _forward(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     """Returns the loss and each token's entropy; then both models' gathered tokens, the table, the listing, the stash
     and the ledger. Those, and `accumulator`, are for backward.
     """
@@ -137,8 +126,7 @@ def divergence_forward(hidden: Tensor, weight: Tensor, bias: Tensor | None, *res
         return loss, tokens.spread(entropy), *gathered, table, tokens.listing, stash, new_ledger(tokens)
 
 
-@torch.library.register_fake(add_op_namespace_prefix("divergence_forward"))
-def _divergence_forward_fake(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+def _forward_fake(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     settings = DivergenceSettings(*rest[5:])
     gathered = (gathered_output(fake_all_tokens(rows, settings), settings) for rows in (hidden, rest[0]))
     total = hidden.shape[0] * sharding_of(settings).token_slices
@@ -199,4 +187,14 @@ def _backward(ctx: Any, grad_loss: Tensor | None, *_: Tensor | None) -> tuple[Te
     return tuple(results)
 
 
-divergence_forward.register_autograd(_backward, setup_context=_setup_context)
+_INPUTS = (
+    f"{_STUDENT}, Tensor teacher_hidden, Tensor teacher_weight, Tensor? teacher_bias, Tensor? mask, Tensor? accumulator"
+)
+divergence_forward = Op(
+    "divergence_forward",
+    _forward,
+    _forward_fake,
+    schema(_INPUTS, DivergenceSettings, results=8),
+    tags=TAGS,
+    autograd=(_setup_context, _backward),
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._head import HeadGradients
-from ._ops import add_op_namespace_prefix
+from ._op import Op
 from ._schema import schema
 from ._shard import Shard, sharding_of
 from ._tokens import Tokens
@@ -92,19 +93,15 @@ class BackwardOp:
                 bias.new_empty(bias.shape) if given.bias_grad else hidden.new_empty(0),
             )
 
-        def define(name: str, tensors: str, mutated: tuple[str, ...], *given: None) -> Any:
-            op = torch.library.custom_op(
-                add_op_namespace_prefix(name),
-                lambda *inputs: compute(*given, *inputs),
-                mutates_args=mutated,
-                schema=schema(tensors, settings, results=3),
-                tags=TAGS,
-            )
-            torch.library.register_fake(add_op_namespace_prefix(name), lambda *inputs: fake(*given, *inputs))
-            return op
-
-        self._returning = define(name, tensors, (), None)
-        self._adding = define(f"{name}_into", f"Tensor(a!) accumulator, {tensors}", ("accumulator",))
+        self._returning = Op(
+            name,
+            functools.partial(compute, None),
+            functools.partial(fake, None),
+            schema(tensors, settings, results=3),
+            tags=TAGS,
+        )
+        adding = schema(f"Tensor(a!) accumulator, {tensors}", settings, results=3)
+        self._adding = Op(f"{name}_into", compute, fake, adding, mutated="accumulator", tags=TAGS)
 
     def __call__(self, ctx: Any, *tensors: Tensor | None) -> list[Tensor | None]:
         hidden_grad, weight_grad, bias_grad = ctx.settings.gradients

@@ -24,7 +24,7 @@ from ._head_ops import (
     require_prepared,
 )
 from ._objective import Objective
-from ._ops import add_op_namespace_prefix
+from ._op import Op
 from ._picks import TokenIds, levels_of, list_picks, split_gradient, unpack
 from ._plan import Job, Strategy, choose_plan, needs_count, stash_bytes
 from ._primitives import Backend, Scored, Transform, Upstream
@@ -137,15 +137,7 @@ def _new_head(
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? token_weights"
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("linear_forward"),
-    mutates_args=(),
-    schema=schema(
-        f"{_OPERANDS}, Tensor labels, Tensor? support, Tensor? ids, Tensor? accumulator", LinearSettings, results=14
-    ),
-    tags=TAGS,
-)
-def linear_forward(
+def _forward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     """Returns the loss, the seven scores, the gathered tokens and what is saved. `accumulator` is for backward."""
@@ -175,8 +167,7 @@ def linear_forward(
     return loss, *scores, id_logprobs, gathered_output(hidden, settings), *saved
 
 
-@torch.library.register_fake(add_op_namespace_prefix("linear_forward"))
-def _linear_forward_fake(
+def _forward_fake(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     token_ids, settings, total = TokenIds(*rest[:2]), LinearSettings(*rest[3:]), labels.shape[0]
@@ -260,4 +251,12 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     return tuple(results)
 
 
-linear_forward.register_autograd(_backward, setup_context=_setup_context)
+_INPUTS = f"{_OPERANDS}, Tensor labels, Tensor? support, Tensor? ids, Tensor? accumulator"
+linear_forward = Op(
+    "linear_forward",
+    _forward,
+    _forward_fake,
+    schema(_INPUTS, LinearSettings, results=14),
+    tags=TAGS,
+    autograd=(_setup_context, _backward),
+)

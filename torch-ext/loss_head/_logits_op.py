@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._backend import choose_backend, running_on
-from ._ops import add_op_namespace_prefix
+from ._op import Op
 from ._picks import TokenIds, list_picks, split_gradient, unpack
 from ._primitives import Backend, Logits, Scored, Transform, Upstream
 from ._schema import collect_scores, schema, wanted_for, without_gradient
@@ -54,12 +54,7 @@ def _score_with_ranks(
     return table
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("logits_forward"),
-    mutates_args=(),
-    schema=schema("Tensor logits, Tensor labels, Tensor? support, Tensor? ids", LogitsSettings, results=10),
-)
-def logits_forward(values: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _forward(values: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """Returns the seven scores, flat like `labels`, then the table, the targets and the picks for backward."""
     token_ids, settings, total = TokenIds(*rest[:2]), LogitsSettings(*rest[2:]), len(labels)
     backend, shard = choose_backend(settings.backend, values.device), Shard(sharding_of(settings))
@@ -82,8 +77,7 @@ def logits_forward(values: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, 
     return *scores, id_logprobs, table, logits.targets, packed
 
 
-@torch.library.register_fake(add_op_namespace_prefix("logits_forward"))
-def _logits_forward_fake(values: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _forward_fake(values: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     token_ids, total = TokenIds(*rest[:2]), labels.shape[0]
     table = values.new_empty(len(Row), token_pitch(total), dtype=torch.float32)
     scores = collect_scores(LogitsSettings(*rest[2:]).outputs, table, lambda _: table.new_empty(total))
@@ -119,29 +113,25 @@ _BACKWARD_INPUTS = (
 )
 
 
-@torch.library.custom_op(
-    add_op_namespace_prefix("logits_backward"),
-    mutates_args=(),
-    schema=schema(f"Tensor logits, {_BACKWARD_INPUTS}", LogitsSettings, results=1),
-)
-def logits_backward(values: Tensor, *rest: Any) -> Tensor:
+def _new_gradient(values: Tensor, *rest: Any) -> Tensor:
     out = values.new_empty(values.shape)
     _write_gradient(out, values, *rest)
     return out
 
 
-@torch.library.register_fake(add_op_namespace_prefix("logits_backward"))
-def _logits_backward_fake(values: Tensor, *rest: Any) -> Tensor:
-    return values.new_empty(values.shape)
-
-
-@torch.library.custom_op(
-    add_op_namespace_prefix("logits_backward_inplace"),
-    mutates_args=("logits",),
-    schema=schema(f"Tensor(a!) logits, {_BACKWARD_INPUTS}", LogitsSettings, results=0),
+logits_backward = Op(
+    "logits_backward",
+    _new_gradient,
+    lambda values, *_: values.new_empty(values.shape),
+    schema(f"Tensor logits, {_BACKWARD_INPUTS}", LogitsSettings, results=1),
 )
-def logits_backward_inplace(values: Tensor, *rest: Any) -> None:
-    _write_gradient(values, values, *rest)
+logits_backward_inplace = Op(
+    "logits_backward_inplace",
+    lambda values, *rest: _write_gradient(values, values, *rest),
+    None,
+    schema(f"Tensor(a!) logits, {_BACKWARD_INPUTS}", LogitsSettings, results=0),
+    mutated="logits",
+)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -165,4 +155,10 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     return gradient, *[None] * (3 + len(ctx.settings))
 
 
-logits_forward.register_autograd(_backward, setup_context=_setup_context)
+logits_forward = Op(
+    "logits_forward",
+    _forward,
+    _forward_fake,
+    schema("Tensor logits, Tensor labels, Tensor? support, Tensor? ids", LogitsSettings, results=10),
+    autograd=(_setup_context, _backward),
+)
