@@ -39,7 +39,7 @@ def compile_instead_of_launching(target, family):
     # The kernels choose their intrinsics by the build of torch, when they are imported.
     torch.version.cuda, torch.version.hip = (None, "6.4") if family == "amd" else ("12.8", None)
     from loss_head import _torch, _triton
-    from loss_head._triton import projection, tiles, tokens
+    from loss_head._triton import live, tiles, tokens
 
     compiled, run = {}, triton.JITFunction.run
 
@@ -53,9 +53,10 @@ def compile_instead_of_launching(target, family):
     )
     triton.runtime.driver.set_active(driver)
     triton.JITFunction.run = compile_only
-    tiles.processor = projection.processor = lambda device: tiles.Processor(family, 132)
-    # The host reads what this kernel would have written.
+    tiles.processor = lambda device: tiles.Processor(family, 132)
+    # The host reads what these kernels would have written.
     _triton.list_tokens = lambda *args, **kwargs: [b.list_tokens(*args, **kwargs) for b in (tokens, _torch)][1]
+    _triton.list_live = lambda scale, height: (torch.arange(len(scale)).int(), live.list_live(scale, height)[1])
     _backend._triton_obstacle = lambda device: None
     return compiled
 

@@ -105,29 +105,32 @@ def triton_tiles():
 def gemms(backend, monkeypatch):
     """Counts multiply-adds on their way to the real primitives. Products with one column, for dbias, are left out."""
     from harness import DEVICE
-    from loss_head import _backend, _backward, _divergence, _forward, _head
+    from loss_head import _backend
     from loss_head._primitives import Terms
 
     counted = []
 
     def projected(block, *rest):
         rows, width = block.hidden.shape
-        if isinstance(rest[0], Terms) and rest[2] is not None and not rest[2].any():
+        if isinstance(rest[0], Terms) and len(rest) > 2 and not rest[2].any():
             return 0
         if block.device_count is not None and backend == "triton":
             rows = min(rows, block.device_count.item() - block.first_row)
         return rows * width * len(block.weight)
 
+    def multiplied(out, a, b, count=None, **_):
+        tokens, vocab = a.shape if a.stride(1) == 1 else a.T.shape
+        return (tokens if count is None else count.item()) * vocab * b.shape[1] * (b.shape[1] > 1)
+
     def count(owner, name, work):
         real = getattr(owner, name)
         monkeypatch.setattr(
-            owner, name, lambda *args, **kwargs: (counted.append(work(*args)), real(*args, **kwargs))[1]
+            owner, name, lambda *args, **kwargs: (counted.append(work(*args, **kwargs)), real(*args, **kwargs))[1]
         )
 
     for name in ("score_block", "project_gradient", "project_levels"):
         count(_backend.choose_backend(backend, DEVICE), name, projected)
-    for module in (_forward, _backward, _head, _divergence):
-        count(module, "matmul", lambda out, a, b: a.numel() * b.shape[1] * (b.shape[1] > 1))
+    count(_backend.choose_backend(backend, DEVICE), "multiply", multiplied)
     return lambda inputs: sum(counted) / (inputs["hidden"].numel() * len(inputs["weight"]))
 
 

@@ -216,7 +216,7 @@ def test_autocast_casts_fp32_heads_once_and_keeps_fp32_logits(backend, autocast)
 
 @pytest.mark.filterwarnings("ignore:loss_head is widening")
 def test_exact_where_mm_has_no_out_dtype(backend, monkeypatch):
-    monkeypatch.setattr("loss_head._matmul._has_out_dtype", lambda *_: False)
+    monkeypatch.setattr("loss_head._matmul.has_out_dtype", lambda *_: False)
     compare(JSD, pair(80, spread=10.0), backend=backend, memory_budget=FEW_ROWS, atol=1e-5)
 
 

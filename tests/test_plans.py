@@ -80,7 +80,8 @@ def test_ignored_rows_cost_no_gemm(backend, gemms, skip_ignored):
     inputs = head()
     inputs["labels"][::2] = -100
     compare(CE, inputs, backend=backend, skip_ignored=skip_ignored)
-    assert gemms(inputs) == (1.5 if skip_ignored else 3)
+    # With no sync, Triton's backward still leaves out the last tile, since the 75 scored rows fit in the first.
+    assert gemms(inputs) == pytest.approx(1.5 if skip_ignored else {"torch": 3, "triton": 1 + 2 * 128 / 150}[backend])
 
 
 def test_no_grad_mode_is_one_gemm(backend, gemms):
@@ -117,8 +118,8 @@ def test_portable_tiles(triton_tiles, monkeypatch, family, train, size):
 def test_a_projection_in_several_launches(triton_tiles, monkeypatch):
     inputs = head(300, 64, 700, ignored=0.2)
     whole = loss_head.linear_logprobs(**inputs, backend="triton").logprobs
-    monkeypatch.setattr("loss_head._triton.projection._DEPTH_PER_LAUNCH", 128)
-    monkeypatch.setattr("loss_head._triton.projection.processor", lambda device: triton_tiles.Processor("hopper", 2))
+    monkeypatch.setattr("loss_head._triton.gemm._DEPTH_PER_LAUNCH", 128)
+    monkeypatch.setattr(triton_tiles, "processor", lambda device: triton_tiles.Processor("hopper", 2))
     scores, _ = compare(LOGPROBS, inputs, backend="triton")
     assert torch.equal(scores.logprobs, whole)
 

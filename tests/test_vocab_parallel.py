@@ -27,6 +27,7 @@ from harness import (
     tensor,
     token_ids,
 )
+from loss_head._head import Head
 from ranks import Outcome, compare, joined, logged_collectives, one_rank, own_inputs
 
 LOGITS, LOGPROBS, CE, JSD = "token_logprobs", "linear_logprobs", "linear_cross_entropy", "linear_jsd"
@@ -225,10 +226,17 @@ def test_a_kept_cross_entropy_makes_one_collective_each_way(ranks, backend):
     assert first.backward == [("reduce_scatter", 48 * 32)]
 
 
+@pytest.mark.parametrize("budget", [None, 180_000])
+def test_rows_without_a_gradient(ranks, backend, budget):
+    inputs, upstream = inputs_for(LOGPROBS, 300, bias=False), {"logprobs": (randn(300) - 0.5).relu()}
+    options = {"memory_budget": budget, "skip_ignored": False, "sequence_parallel": True}
+    compare(ranks, 2, LOGPROBS, inputs, upstream, backend=backend, **options)
+
+
 def order_of_backward(group, name, inputs):
     inputs, events = own_inputs(group, inputs), []
     loss = getattr(loss_head, name)(**inputs, vocab_group=group).loss
-    all_reduce, matmul = dist.all_reduce, loss_head._head.matmul
+    all_reduce, add_head_gradients = dist.all_reduce, Head.add_head_gradients
 
     def started(*args, async_op=False, **options):
         events.append("reduce" if async_op else "blocking reduce")
@@ -237,9 +245,9 @@ def order_of_backward(group, name, inputs):
 
     def head_gradient(*args, **options):
         events.append("dW")
-        matmul(*args, **options)
+        add_head_gradients(*args, **options)
 
-    with mock.patch.object(dist, "all_reduce", started), mock.patch.object(loss_head._head, "matmul", head_gradient):
+    with mock.patch.object(dist, "all_reduce", started), mock.patch.object(Head, "add_head_gradients", head_gradient):
         loss.backward()
     return events
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ._head import Head, HeadGradients, columns_of
 from ._hidden_gradient import HiddenGradient
-from ._matmul import matmul
 from ._picks import Picked
 from ._plan import Strategy
-from ._primitives import Picks, Terms, Upstream, WeightRows
+from ._primitives import Kept, Picks, Skipping, Terms, Upstream, WeightRows
 from ._table import Row
-from ._terms import fp16_unit, row_scale_terms
+from ._terms import fp16_unit
 
 
 def scale_formed(head: Head, grad_sum: Tensor, out: HeadGradients) -> Tensor | None:
@@ -46,43 +47,82 @@ def run_backward(
 
     largest = None if picked is None else picked.largest
     if head.plan.strategy is Strategy.FROZEN and upstream.is_row_scale:
-        terms, scale = row_scale_terms(head.table, upstream, head.shard.vocab, head.transform, largest)
+        terms, scale = head.backend.row_scale_terms(head.table, upstream, head.transform, largest)
         assert terms.target is not None
         plus = WeightRows(terms.target[:, None], head.weight, head.targets[: len(scale), None])
         if picked is not None:
             plus = WeightRows(picked.over(scale).entries, head.weight, picked.columns)
         return HiddenGradient(head, scale, head.summed_rows(), plus).result()
 
-    reach = head.unpicked_reach(slice(0, head.tokens.active), all_picks, head.tokens.targets, head.shard.vocab)
-    terms, scale = head.terms(head.table, upstream, largest, reach)
+    col_spans, kept = head.col_spans, None
+    rows, cols = slice(0, min(head.plan.rows, head.tokens.active)), col_spans[-1]
     # Under a softcap E is no plain exponential, so its logarithm does not give the entropy's gradient.
-    use_kept = (
-        head.plan.strategy is Strategy.KEEP and not spent and not (head.job.softcapped and terms.slope is not None)
+    if head.plan.strategy is Strategy.KEEP and not spent and not (head.job.softcapped and upstream.entropy is not None):
+        kept = Kept(head.exps_in(head.stash, rows, cols), head.targets, cols.start)
+    reach = head.unpicked_reach(slice(0, head.tokens.active), all_picks, head.tokens.targets, head.shard.vocab)
+    terms, scale = head.terms(head.table, upstream, kept, largest, reach)
+    is_all_kept, skips = (
+        kept is not None and rows.stop == head.tokens.active and cols.start == 0,
+        _skips_rows(head, out),
     )
-    if not use_kept or terms.linear is not None or len(head.row_spans) * len(head.col_spans) > 1:
+    if not is_all_kept or terms.linear is not None or skips:
         spent.fill_(1)
+    ready = None if kept is None else _kept_gradient(head, kept.exps, rows, cols, terms)
+    if skips:
+        head, order = _live_first(head, scale, ready)
+        scale, picked = scale[order], None if picked is None else picked.of(order)
+        terms = terms if is_all_kept else terms.of(order)
 
-    def dense(exps: Tensor, rows: slice, cols: slice) -> Tensor:
-        kept = use_kept and rows.start == 0 and cols.stop == head.shard.columns
-        return _block_gradient(head, exps, rows, cols, terms.of(rows), kept)
+    def dense(scratch: Tensor, block_rows: slice, block_cols: slice) -> Tensor:
+        if ready is not None and (block_rows, block_cols) == (rows, cols):
+            return ready
+        gradient = head.exps_in(scratch, block_rows, block_cols).view(head.hidden.dtype)
+        head.backend.project_gradient(columns_of(head.strip(block_rows), block_cols), terms.of(block_rows), gradient)
+        return gradient
 
     grad_hidden = HiddenGradient(head, scale)
     _multiply_blocks(head, dense, None if picked is None else picked.over(scale), scale, grad_hidden, out)
     return grad_hidden.result()
 
 
+def _skips_rows(head: Head, out: HeadGradients) -> bool:
+    """Whether to look for rows without a gradient. dbias would read them all the same."""
+    if out.bias is not None or not head.job.uneven_upstream:
+        return False
+    rows, add = min(head.plan.rows, head.tokens.active), out.accumulates or head.plan.rows < head.tokens.active
+    return head.backend.skips_rows(head.weight, out.weight, rows, head.plan.cols, add)
+
+
+def _live_first(head: Head, scale: Tensor, ready: Tensor | None) -> tuple[Head, Tensor]:
+    """The head with each span's tokens in a new order, and that order. Its table and its picks keep the old one."""
+    backend = cast(Skipping, head.backend)
+    order, counts = backend.list_live(scale, head.plan.rows)
+    if ready is not None:
+        backend.move_rows(ready, order)
+    tokens = head.tokens.in_order(order)
+    targets = tokens.targets if head.shard.is_whole else head.targets[order]
+    return dataclasses.replace(head, tokens=tokens, targets=targets, live_counts=counts), order
+
+
 def _from_picks_alone(head: Head, picked: Picked, out: HeadGradients) -> Tensor | None:
     """Under a support, dZ is 0 outside it: nothing is projected, and with few picks dX needs no GEMM either."""
     scale = fp16_unit(picked.largest).masked_fill_(picked.largest == 0, 0)
+    multiplies = head.job.many_picks or head.job.weight_grad or head.job.bias_grad
+    if multiplies and _skips_rows(head, out):
+        head, order = _live_first(head, scale, None)
+        scale, picked = scale[order], picked.of(order)
     picked, gathers = picked.over(scale), not head.job.many_picks
     plus = WeightRows(picked.entries, head.weight, picked.columns) if gathers else None
     grad_hidden = HiddenGradient(head, scale, plus=plus)
-    if gathers and grad_hidden.summed is not None:
-        grad_hidden.summed.zero_()
+    if gathers and (summed := grad_hidden.sum_to_fill()) is not None:
+        summed.zero_()
         grad_hidden.send()
-    if not gathers or head.job.weight_grad or head.job.bias_grad:
-        by_gemm = None if gathers else grad_hidden
-        _multiply_blocks(head, lambda exps, *_: exps.view(head.hidden.dtype).zero_(), picked, scale, by_gemm, out)
+
+    def zeros(scratch: Tensor, rows: slice, cols: slice) -> Tensor:
+        return head.exps_in(scratch, rows, cols).view(head.hidden.dtype).zero_()
+
+    if multiplies:
+        _multiply_blocks(head, zeros, picked, scale, None if gathers else grad_hidden, out)
     return grad_hidden.result()
 
 
@@ -94,7 +134,7 @@ def _multiply_blocks(
     grad_hidden: HiddenGradient | None,
     out: HeadGradients,
 ) -> None:
-    """Runs dX and dW. `fill` turns a block's memory into its dense gradient.
+    """Runs dX and dW. `fill` returns a block's dense gradient, in the scratch.
 
     The kept block comes first, and its memory then serves the others.
     """
@@ -105,23 +145,21 @@ def _multiply_blocks(
             weight_sum = torch.empty_like(weight_out, dtype=torch.float32)
         sums = HeadGradients(weight_sum, None if out.bias is None else out.bias[cols], out.accumulates)
         for rows in head.row_spans:
-            gradient = fill(head.exps_in(scratch, rows, cols), rows, cols)
+            gradient = fill(scratch, rows, cols)
             if picked is not None:
                 head.backend.put_picks(gradient, picked.columns[rows], picked.entries[rows], cols.start)
-            if grad_hidden is not None and grad_hidden.summed is not None:
-                matmul(grad_hidden.summed[rows], gradient, head.weight[cols], add=cols.stop < head.shard.columns)
-                if cols.start == 0 and rows.stop == head.tokens.active:
-                    grad_hidden.send()
+            if grad_hidden is not None:
+                grad_hidden.add_block(gradient, rows, cols)
             head.add_head_gradients(sums, gradient, scale[rows], rows)
         if weight_out is not None and weight_sum is not None and weight_sum is not weight_out:
             weight_out.copy_(weight_sum)
 
 
-def _block_gradient(head: Head, exps: Tensor, rows: slice, cols: slice, terms: Terms, kept: bool) -> Tensor:
-    gradient = head.gradient_from_exps(exps, rows, cols, terms) if kept else exps.view(head.hidden.dtype)
-    if not kept or terms.slope is not None:
-        only = _nearly_uniform(head, rows) if kept else None
-        head.backend.project_gradient(columns_of(head.strip(rows), cols), terms, gradient, only)
+def _kept_gradient(head: Head, exps: Tensor, rows: slice, cols: slice, terms: Terms) -> Tensor:
+    terms = terms if terms.linear is None else terms.of(rows)
+    gradient = head.gradient_from_exps(exps, rows, cols, terms)
+    if terms.slope is not None:
+        head.backend.project_gradient(columns_of(head.strip(rows), cols), terms, gradient, _nearly_uniform(head, rows))
     return gradient
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ._head import Head, HeadGradients
 from ._hidden_gradient import HiddenGradient
-from ._matmul import matmul
 from ._plan import Strategy, col_pitch
 from ._primitives import Block, Levels
 from ._table import Row, Wanted, spans, token_pitch
@@ -72,7 +71,7 @@ class Pair:
             if rows.start < rows.stop and head.shard.columns:
                 gradient, scale = gradient_in(head, scratch, rows), head.table[Row.FORMED_SCALE, rows]
                 if summed is not None:
-                    matmul(summed[rows], gradient, head.weight)
+                    head.backend.multiply(summed[rows], gradient, head.weight)
                 head.add_head_gradients(sums, gradient, scale if upstream is None else scale * upstream[rows], rows)
 
 
@@ -108,12 +107,10 @@ def run_backward(head: Head, pair: Pair | None, upstream: Tensor, out: HeadGradi
         return HiddenGradient(head, scale, head.summed_rows()).result()
     grad_hidden = HiddenGradient(head, scale)
     if pair is not None:
-        pair.form(grad_hidden.summed, out, upstream)
+        pair.form(grad_hidden.sum_to_fill(), out, upstream)
         torch.mul(head.table[Row.FORMED_SCALE], upstream, out=scale)  # Forward made no dZ, and so no fp16 scale.
         return grad_hidden.result()
     gradient = gradient_in(head, head.stash, rows)
-    if grad_hidden.summed is not None:
-        matmul(grad_hidden.summed, gradient, head.weight)
-        grad_hidden.send()
+    grad_hidden.add_block(gradient, rows, slice(0, head.shard.columns))
     head.add_head_gradients(out, gradient, scale, rows)
     return grad_hidden.result()

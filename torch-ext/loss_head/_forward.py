@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from ._head import Head, columns_of
-from ._matmul import matmul
 from ._objective import Objective
 from ._plan import Strategy
-from ._primitives import Block, Terms
+from ._primitives import Block, Kept, Terms
 from ._table import ELSEWHERE, Row
 from ._terms import FP16_CEILING, lift_to_top, top_level
 
@@ -90,17 +89,17 @@ def _score_and_sum(head: Head) -> None:
                 head.backend.put_picks(exps, head.picks.columns[active], None, cols.start)
             if block.weight.dtype == torch.float16:
                 exps, factor = _exps_as_fp16(head, exps, active, cols)
-            matmul(summed[active], exps, block.weight, add=cols.start > 0, factor=factor)
+            head.backend.multiply(summed[active], exps, block.weight, add=cols.start > 0, factor=factor)
     _finish(head, head.walked, summed if head.shard.columns else None)
 
 
 def _exps_as_fp16(head: Head, exps: Tensor, rows: slice, cols: slice) -> tuple[Tensor, Tensor]:
-    """E in fp16, with the highest that it can hold so far at the ceiling, and the column that scales it back."""
+    """E in fp16, with the highest that it can hold so far at the ceiling, and the factors that scale it back."""
     table, reach = head.table[:, rows], head.unpicked_reach(rows, head.picks, head.targets, cols.stop)
     top = top_level(table)
     linear = torch.full_like(top, FP16_CEILING) if reach is None else FP16_CEILING / reach
     scaled = head.gradient_from_exps(exps, rows, cols, Terms(top, linear))
-    return scaled, (lift_to_top(table, head.transform).reciprocal_() / linear)[:, None]
+    return scaled, lift_to_top(table, head.transform).reciprocal_() / linear
 
 
 def _score_and_form(head: Head, objective: Objective, token_weights: Tensor | None) -> None:
@@ -118,10 +117,10 @@ def _score_and_form(head: Head, objective: Objective, token_weights: Tensor | No
         rows = head.tokens.settled(span)
         if exps is None or rows.stop == 0:
             continue
-        table = head.table[:, rows]
-        terms, scale = head.terms(table, objective.upstream(table, weights[rows]))
-        gradient = head.gradient_from_exps(head.exps_in(scratch, rows, cols), rows, cols, terms)
+        table, exps = head.table[:, rows], exps[: rows.stop - rows.start]
+        terms, scale = head.terms(table, objective.upstream(table, weights[rows]), Kept(exps, head.targets[rows], 0))
+        gradient = head.gradient_from_exps(exps, rows, cols, terms)
         if formed_hidden is not None:
-            matmul(formed_hidden[rows], gradient, head.weight)
+            head.backend.multiply(formed_hidden[rows], gradient, head.weight)
             table[Row.FORMED_SCALE] = scale
         head.add_head_gradients(formed, gradient, scale, rows)

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._matmul import matmul
 from ._plan import Job, Plan, col_pitch, formed_sizes
-from ._primitives import Backend, Block, Picks, Terms, Transform, Upstream, exponentials_dtype
+from ._primitives import Backend, Block, Kept, Picks, Terms, Transform, Upstream, exponentials_dtype
 from ._shard import Shard
 from ._table import IGNORED, Row, Wanted
-from ._terms import fp16_unit, lift_to_top, normalised_terms, row_scale_terms
+from ._terms import fp16_unit, lift_to_top, normalised_terms
 from ._tokens import Tokens
 
 
@@ -41,6 +40,7 @@ class Head:
     shard: Shard
     targets: Tensor  # of the whole listing, and like the picks' columns counted from this rank's first
     picks: Picks | None = None
+    live_counts: Tensor | None = None  # for each row span; see `Skipping`
 
     @property
     def row_spans(self) -> list[slice]:
@@ -55,6 +55,9 @@ class Head:
     def col_spans(self) -> list[slice]:
         return self.plan.col_spans(self.shard.columns)
 
+    def live_count(self, rows: slice) -> Tensor | None:
+        return None if self.live_counts is None else self.live_counts[rows.start // self.plan.rows, None]
+
     def _hidden_rows(self, rows: slice) -> Tensor:
         if not self.tokens.holds_ignored:
             return self.tokens.take(self.hidden, rows)
@@ -66,14 +69,15 @@ class Head:
 
     def strip(self, rows: slice) -> Block:
         """The block of these tokens and all columns."""
+        live = self.live_count(rows)
         return Block(
             hidden=self._hidden_rows(rows),
             weight=self.weight,
             bias=self.bias,
             targets=self.targets[rows],
             first=0,
-            first_row=rows.start,
-            device_count=self.tokens.device_count,
+            first_row=rows.start if live is None else 0,
+            device_count=self.tokens.device_count if live is None else live,
             vocab=self.shard.vocab,
             transform=self.transform,
             workspace=self.plan.workspace,
@@ -104,11 +108,16 @@ class Head:
         )
 
     def terms(
-        self, table: Tensor, upstream: Upstream, largest: Tensor | None = None, reach: Tensor | None = None
+        self,
+        table: Tensor,
+        upstream: Upstream,
+        kept: Kept | None,
+        largest: Tensor | None = None,
+        reach: Tensor | None = None,
     ) -> tuple[Terms, Tensor]:
-        """Coefficients and row scales of dZ. Where `linear` is None, dZ is E but for the targets' entries."""
+        """Coefficients and row scales of dZ. Where `linear` is None, `kept` has its targets and so is dZ."""
         if upstream.is_row_scale and self.hidden.dtype != torch.float16:
-            return row_scale_terms(table, upstream, self.shard.vocab, self.transform, largest)
+            return self.backend.row_scale_terms(table, upstream, self.transform, largest, kept)
         return normalised_terms(table, upstream, self.shard.vocab, self.transform, largest, reach)
 
     def unpicked_reach(self, rows: slice, picks: Picks | None, targets: Tensor, seen: int) -> Tensor | None:
@@ -125,30 +134,25 @@ class Head:
         return torch.where(leads, (100 * table[Row.TAIL]).clamp_(2.0**-80, 1), 1)
 
     def gradient_from_exps(self, exps: Tensor, rows: slice, cols: slice, terms: Terms) -> Tensor:
-        """Turns a block of E into dZ, up to its row scale, in place."""
-        targets = self.targets[rows] - cols.start
-        if terms.linear is not None:
-            gradient, lift = exps.view(self.hidden.dtype), lift_to_top(self.table[:, rows], self.transform)
-            self.backend.exps_to_gradient(exps, targets, lift, terms, gradient, self.plan.workspace)
-            return gradient
-        assert terms.target is not None
-        local = targets.long()[:, None]
-        inside = local.clamp(0, exps.shape[1] - 1)
-        entries = torch.where(inside == local, terms.target[:, None].to(exps.dtype), exps.gather(1, inside))
-        return exps.scatter_(1, inside, entries)
+        """Turns the block that `terms` was given into dZ, up to its row scale, in place."""
+        if terms.linear is None:
+            return exps
+        gradient, lift = exps.view(self.hidden.dtype), lift_to_top(self.table[:, rows], self.transform)
+        self.backend.exps_to_gradient(exps, self.targets[rows] - cols.start, lift, terms, gradient, self.plan.workspace)
+        return gradient
 
     def add_head_gradients(self, sums: HeadGradients, gradient: Tensor, scale: Tensor, rows: slice) -> None:
         """dW = dZᵀ @ (scale * X) for one block; dbias is the same with X = 1. The first row span starts the sums."""
         if sums.bias is not None:
             factor = self._fp16_factor(scale, None)
             column = (scale if factor is None else scale / factor).to(gradient.dtype)
-            matmul(sums.bias[:, None], gradient.T, column[:, None], add=rows.start > 0, factor=factor)
+            self.backend.multiply(sums.bias[:, None], gradient.T, column[:, None], add=rows.start > 0, factor=factor)
         if sums.weight is not None:
-            factor = self._fp16_factor(scale, rows)
-            scaled = self.hidden.new_empty(len(scale), self.job.width)
+            factor, add = self._fp16_factor(scale, rows), rows.start > 0 or sums.accumulates
+            scaled = self.hidden.new_empty(rows.stop - rows.start, self.job.width)
             scale = scale if factor is None else scale / factor
-            self.backend.scale_rows(self.hidden, scale, scaled, gather=self.tokens.positions[rows])
-            matmul(sums.weight, gradient.T, scaled, add=rows.start > 0 or sums.accumulates, factor=factor)
+            self.backend.scale_rows(self.hidden, scale, scaled, gather=self.tokens.listing[0, rows])
+            self.backend.multiply(sums.weight, gradient.T, scaled, add=add, factor=factor, count=self.live_count(rows))
 
     def _fp16_factor(self, scale: Tensor, rows: slice | None) -> Tensor | None:
         """A power of two that brings `scale * hidden[rows]`, or `scale` alone, into fp16's range."""

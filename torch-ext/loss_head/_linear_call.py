@@ -28,6 +28,7 @@ def linear_settings(
     loss: str = "",
     label_smoothing: Any = 0.0,
     z_loss: Any = 0.0,
+    weighted: bool = False,
     support: Tensor | None = None,
     ids: Tensor | None = None,
 ) -> LinearSettings:
@@ -48,6 +49,7 @@ def linear_settings(
         loss=loss,
         label_smoothing=check.not_negative("label_smoothing", label_smoothing, at_most=1.0),
         z_loss=check.not_negative("z_loss", z_loss),
+        weighted=weighted,
         picked=len(widths) > 0,
         supported=support is not None,
         many_picks=True if are_many(sum(widths), sharding.widest) else False,  # noqa: SIM210  The widths may be symbolic.

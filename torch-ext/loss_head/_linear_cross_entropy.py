@@ -11,6 +11,7 @@ from . import _checks as check
 from ._linear_call import gemm_operands, given_divisor, linear_settings
 from ._linear_op import linear_forward
 from ._results import CrossEntropy, TokenScores
+from ._scores_call import shaped
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -72,31 +73,27 @@ def linear_cross_entropy(
         loss="per_token" if reduction == "none" or weights_learn else "sum",
         label_smoothing=label_smoothing,
         z_loss=z_loss,
+        weighted=token_weights is not None,
     )
     divisor = given_divisor(num_items_in_batch, reduction, hidden.device)
     weights, accumulator = _flat_weights(token_weights, labels), check.weight_grad(weight_grad, weight)
 
-    loss, logprobs, entropy, _, is_top1, *_ = linear_forward(
+    loss, means, num_tokens, logprobs, entropy, _, is_top1, *_ = linear_forward(
         *gemm_operands(hidden, weight),
         *(bias, None if weights_learn else weights, flat_labels, None, None, accumulator),
         *settings,
     )
-    scored = flat_labels.long() != settings.ignore_index
-    num_tokens = scored.sum()
     if weights is not None and weights_learn:
-        loss = loss * torch.where(scored, weights, 0)
-    per_token = TokenScores(logprobs.view(labels.shape), entropy.view(labels.shape), is_top1=is_top1.view(labels.shape))
-    metrics = (0.0 - logprobs, entropy, is_top1.float())
+        loss = loss * torch.where(flat_labels.long() != settings.ignore_index, weights, 0)
+    logprobs, entropy, is_top1 = (shaped(scores, labels.shape) for scores in (logprobs, entropy, is_top1))
+    per_token = TokenScores(logprobs, entropy, is_top1=is_top1)
     if reduction == "none":
-        nll, entropy, accuracy = (metric.view(labels.shape) for metric in metrics)
-        return CrossEntropy(loss.view(labels.shape), nll, entropy, accuracy, num_tokens, per_token)
+        return CrossEntropy(shaped(loss, labels.shape), 0.0 - logprobs, entropy, is_top1.float(), num_tokens, per_token)
 
-    count = num_tokens.clamp_min(1)
-    nll, entropy, accuracy = (metric.sum() / count for metric in metrics)
     loss = loss.sum() if weights_learn else loss
     if reduction == "mean":
-        loss = loss / (count if divisor is None else divisor)
-    return CrossEntropy(loss, nll, entropy, accuracy, num_tokens, per_token)
+        loss = loss / (num_tokens.clamp_min(1) if divisor is None else divisor)
+    return CrossEntropy(loss, means[0], means[1], means[2], num_tokens, per_token)
 
 
 def _flat_weights(token_weights: Tensor | None, labels: Tensor) -> Tensor | None:

@@ -84,4 +84,4 @@ def linear_logprobs(
     results = linear_forward(
         *gemm_operands(hidden, weight), bias, None, request.labels, request.support, request.ids, accumulator, *settings
     )
-    return token_scores(results[1:], request, rows.shape[:-1])
+    return token_scores(results[3:], request, rows.shape[:-1])

@@ -27,8 +27,8 @@ from ._objective import Objective
 from ._op import Op
 from ._picks import TokenIds, levels_of, list_picks, split_gradient, unpack
 from ._plan import Job, Strategy, choose_plan, needs_count, stash_bytes
-from ._primitives import Backend, Scored, Transform, Upstream
-from ._schema import collect_scores, schema, wanted_for, without_gradient
+from ._primitives import Backend, Scored, Summary, Transform, Upstream
+from ._schema import OUTPUTS, collect_scores, schema, wanted_for, without_gradient
 from ._shard import Shard, sharding_of
 from ._table import Row, Wanted, token_pitch
 from ._tokens import Tokens, select_tokens
@@ -56,6 +56,7 @@ class LinearSettings(NamedTuple):
     loss: str  # "sum", "per_token", or "" for scores alone
     label_smoothing: float
     z_loss: float
+    weighted: bool
     picked: bool  # there are `ids` or a support
     supported: bool
     many_picks: bool
@@ -89,6 +90,7 @@ class LinearSettings(NamedTuple):
             budget=self.budget,
             supported=self.supported,
             many_picks=self.many_picks,
+            uneven_upstream=self.loss != "sum" or self.weighted or not self.skip_ignored,
         )
 
 
@@ -140,7 +142,7 @@ _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? token_weights"
 def _forward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    """Returns the loss, the seven scores, the gathered tokens and what is saved. `accumulator` is for backward."""
+    """Returns three results of a loss, seven scores, the gathered tokens and what is saved for backward."""
     token_ids, settings = TokenIds(*rest[:2]), LinearSettings(*rest[3:])
     with running_on(hidden.device):
         backend, shard = choose_backend(settings.backend, hidden.device), Shard(sharding_of(settings))
@@ -150,21 +152,46 @@ def _forward(
         head = _new_head(Operands(hidden, weight, bias), settings, backend, shard, tokens, table, picks)
         run_forward(head, settings.objective, token_weights)
 
-        loss, scored = table.new_empty(0), table[:, : tokens.active]
-        id_logprobs = table.new_zeros(tokens.active, token_ids.id_count)
-        if settings.picked:
-            shard.add_up(levels_of(picks))  # Each is 0 but on the rank that has its column.
-        if tokens.active and (listed := unpack(picks, tokens.active)) is not None:
-            finished = Scored(scored, tokens.targets, head.transform, settings.supported)
-            backend.score_picks(finished, listed, id_logprobs)
-        id_logprobs = id_logprobs if tokens.active == total else tokens.spread(id_logprobs)
+        id_logprobs = _score_picks(head, settings, picks, token_ids.id_count)
         if settings.loss:
-            losses = settings.objective.losses(scored)
-            losses = losses if token_weights is None else losses * tokens.take(token_weights)
-            loss = losses.sum() if settings.loss == "sum" else tokens.spread(losses)
-        scores = collect_scores(settings.outputs, table, lambda row: tokens.spread(scored[row]))
+            summary = backend.sum_up(table, tokens.listing, total)
+            results = _loss_results(summary, _loss(head, settings, summary, token_weights))
+        else:
+            scores = collect_scores(settings.outputs, table, lambda row: tokens.spread(table[row, : tokens.active]))
+            results = _score_results(scores)
     saved = _Saved(table, tokens.listing, head.stash, picks, new_ledger(tokens))
-    return loss, *scores, id_logprobs, gathered_output(hidden, settings), *saved
+    return *results, id_logprobs, gathered_output(hidden, settings), *saved
+
+
+def _score_picks(head: Head, settings: LinearSettings, picks: Tensor, id_count: int) -> Tensor:
+    """Returns the ids' logprobs."""
+    tokens = head.tokens
+    if not settings.picked:
+        return head.table.new_empty(tokens.total, 0)
+    id_logprobs = head.table.new_zeros(tokens.active, id_count)
+    head.shard.add_up(levels_of(picks))  # Each is 0 but on the rank that has its column.
+    if tokens.active and (listed := unpack(picks, tokens.active)) is not None:
+        finished = Scored(head.table[:, : tokens.active], tokens.targets, head.transform, settings.supported)
+        head.backend.score_picks(finished, listed, id_logprobs)
+    return id_logprobs if tokens.active == tokens.total else tokens.spread(id_logprobs)
+
+
+def _loss(head: Head, settings: LinearSettings, summary: Summary, token_weights: Tensor | None) -> Tensor:
+    if settings.loss == "sum" and token_weights is None and not any(settings.objective):
+        return summary.nll_sum
+    losses = settings.objective.losses(head.table[:, : head.tokens.active])
+    losses = losses if token_weights is None else losses * head.tokens.take(token_weights)
+    return losses.sum() if settings.loss == "sum" else head.tokens.spread(losses)
+
+
+def _loss_results(summary: Summary, loss: Tensor) -> list[Tensor]:
+    """The loss, its metrics' means and its number of tokens; then the logprobs and OUTPUTS."""
+    scores = [getattr(summary, name) if name in summary._fields else loss.new_empty(0) for name in OUTPUTS]
+    return [loss, summary.means, summary.num_tokens, summary.logprobs, *scores]
+
+
+def _score_results(scores: list[Tensor]) -> list[Tensor]:
+    return [*(scores[0].new_empty(0) for _ in range(3)), *scores]
 
 
 def _forward_fake(
@@ -172,8 +199,12 @@ def _forward_fake(
 ) -> tuple[Tensor, ...]:
     token_ids, settings, total = TokenIds(*rest[:2]), LinearSettings(*rest[3:]), labels.shape[0]
     table = hidden.new_empty(len(Row), token_pitch(total), dtype=torch.float32)
-    loss = table.new_empty({"sum": (), "per_token": (total,), "": (0,)}[settings.loss])
-    scores = collect_scores(settings.outputs, table, lambda _: table.new_empty(total))
+    if settings.loss:
+        results = _loss_results(
+            Summary.empty(table, total), table.new_empty(() if settings.loss == "sum" else (total,))
+        )
+    else:
+        results = _score_results(collect_scores(settings.outputs, table, lambda _: table.new_empty(total)))
     saved = _Saved(
         table=table,
         listing=hidden.new_empty(2, token_pitch(total), dtype=torch.int32),
@@ -182,7 +213,7 @@ def _forward_fake(
         ledger=fake_ledger(),
     )
     gathered = gathered_output(fake_all_tokens(hidden, settings), settings)
-    return loss, *scores, table.new_empty(total, token_ids.id_count), gathered, *saved
+    return *results, table.new_empty(total, token_ids.id_count), gathered, *saved
 
 
 def _upstream(head: Head, settings: LinearSettings, token_weights: Tensor | None, grads: Any) -> Upstream:
@@ -232,11 +263,11 @@ _linear_backward = BackwardOp(
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.settings = LinearSettings(*inputs[8:])
-    loss, scores, gathered, saved = output[0], output[1:8], output[8], output[9:]
+    loss, scores, gathered, saved = output[0], output[3:10], output[10], output[11:]
     # A score that nobody differentiates must arrive as None, not as zeros: that is what makes logged entropy free.
     ctx.set_materialize_grads(False)
     constant = scores if ctx.settings.loss else (loss, *without_gradient(ctx.settings.outputs, scores))
-    ctx.mark_non_differentiable(gathered, *saved, *constant)
+    ctx.mark_non_differentiable(*output[1:3], gathered, *saved, *constant)
     ctx.save_for_backward(gathered if ctx.settings.sequence_parallel else inputs[0], *inputs[1:4], *saved[:-1])
     # Out of reach of saved-tensor hooks: a copy would forget that the stash is spent, or take dW to no one.
     ctx.ledger, ctx.accumulator = saved[-1], inputs[7]
@@ -245,7 +276,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     require_prepared(ctx)
     results: list[Tensor | None] = [None] * (8 + len(ctx.settings))
-    grads = (*grads[:4], grads[7])
+    grads = (grads[0], *grads[3:6], grads[9])
     if any(grad is not None for grad in grads):
         results[:3] = _linear_backward(ctx, *ctx.saved_tensors, ctx.ledger, *grads)
     return tuple(results)
@@ -256,7 +287,7 @@ linear_forward = Op(
     "linear_forward",
     _forward,
     _forward_fake,
-    schema(_INPUTS, LinearSettings, results=14),
+    schema(_INPUTS, LinearSettings, results=16),
     tags=TAGS,
     autograd=(_setup_context, _backward),
 )

@@ -27,12 +27,12 @@ _PASSIVE = functools.reduce(
 )
 
 
-def _is_plain(arguments: Sequence[Any]) -> bool:
-    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(arguments):
+def _is_plain(tensors: Sequence[Tensor | None]) -> bool:
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
         return False
     keys = torch._C._dispatch_tls_local_include_set()
-    for value in arguments:
-        if isinstance(value, Tensor):
+    for value in tensors:
+        if value is not None:
             keys = keys | torch._C._dispatch_keys(value)
     return (keys - _PASSIVE).highestPriorityTypeId() in (_Key.CPU, _Key.CUDA)
 
@@ -53,6 +53,7 @@ class Op:
     ) -> None:
         """`mutated` can name only the first argument. `autograd` is a `setup_context` and a `backward`."""
         self._raw_body, self._mutates, self._function = body, mutated is not None, None
+        self._tensors = schema.partition("->")[0].count("Tensor")  # They come first.
         self._op = torch.library.custom_op(
             add_op_namespace_prefix(name), body, mutates_args=[mutated] if mutated else [], schema=schema, tags=tags
         )
@@ -76,7 +77,7 @@ class Op:
         return torch.compiler.disable(self._raw_body)
 
     def __call__(self, *inputs: Any) -> Any:
-        if _is_plain(inputs):
+        if _is_plain(inputs[: self._tensors]):
             if not torch.is_grad_enabled():
                 if self._mutates:
                     torch.autograd.graph.increment_version(inputs[0])

@@ -72,6 +72,9 @@ class Picked(NamedTuple):
     largest: Tensor  # the largest size among each token's entries
     alone: bool  # all other columns have zero gradient
 
+    def of(self, order: Tensor) -> Picked:
+        return Picked(self.columns[order], self.entries[order], self.largest[order], self.alone)
+
     def over(self, scale: Tensor) -> Picked:
         """Divides the entries by their rows' scales, in place."""
         self.entries.div_(scale[:, None]).masked_fill_(scale[:, None] == 0, 0)

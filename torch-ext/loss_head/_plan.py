@@ -46,6 +46,7 @@ class Job(NamedTuple):
     budget: int | None
     supported: bool = False  # scores are normalised over a support
     many_picks: bool = False  # see `are_many`
+    uneven_upstream: bool = True  # some of the active rows may get a gradient of 0 while others do not
 
 
 class Plan(NamedTuple):

@@ -53,7 +53,7 @@ class Block(NamedTuple):
     targets: Tensor  # [rows], int32 columns of this rank's head
     first: int  # the column of weight[0]
     first_row: int  # of the call's listing
-    device_count: Tensor | None  # `score_block` may skip the listing's rows from this one on
+    device_count: Tensor | None  # a projection may skip the rows from this one on, as `first_row` counts them
     vocab: int  # of all ranks
     transform: Transform
     workspace: int  # bytes of token-by-vocabulary temporaries that a primitive may hold
@@ -106,8 +106,16 @@ class Terms(NamedTuple):
     constant: Tensor | None = None
     target: Tensor | None = None
 
-    def of(self, rows: slice) -> Terms:
+    def of(self, rows: slice | Tensor) -> Terms:
         return Terms(self.ref[rows], *(None if term is None else term[rows] for term in self[1:]))
+
+
+class Kept(NamedTuple):
+    """The exponentials of the first tokens at hand, in the columns from `first` on."""
+
+    exps: Tensor
+    targets: Tensor
+    first: int
 
 
 class WeightRows(NamedTuple):
@@ -128,6 +136,22 @@ class Scored(NamedTuple):
     targets: Tensor
     transform: Transform
     supported: bool  # picks are normalised over the support, not the vocabulary
+
+
+class Summary(NamedTuple):
+    """What a cross entropy reports. The first three have one entry for each row of the call."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    is_top1: Tensor
+    nll_sum: Tensor
+    means: Tensor  # of the negative logprob, the entropy and `is_top1`, over the scored tokens
+    num_tokens: Tensor
+
+    @classmethod
+    def empty(cls, table: Tensor, total: int) -> Summary:
+        new = table.new_empty
+        return cls(new(total), new(total), new(total, dtype=torch.bool), new(()), new(3), new((), dtype=torch.int64))
 
 
 def student_share(beta: float) -> float:
@@ -196,6 +220,22 @@ class Backend(Protocol):
     def finish(self, table: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:
         """Turns complete totals into scores, 0 for ignored tokens. A REF not yet chosen becomes the highest level."""
 
+    def sum_up(self, table: Tensor, listing: Tensor, total: int) -> Summary:
+        """`table` and `listing` are the whole call's."""
+
+    def row_scale_terms(
+        self,
+        table: Tensor,
+        upstream: Upstream,
+        transform: Transform,
+        largest: Tensor | None = None,
+        kept: Kept | None = None,
+    ) -> tuple[Terms, Tensor]:
+        """The gradient as the exponentials about REF with one entry replaced, and their row scales.
+
+        It writes those entries into `kept`. Where picks will overwrite them, their `largest` stands in.
+        """
+
     def project_gradient(self, block: Block, terms: Terms, out: Tensor, only: Tensor | None = None) -> None:
         """Projects `block` again, to the same bits, and writes its gradient. Rows not in `only` may be skipped."""
 
@@ -251,6 +291,29 @@ class Backend(Protocol):
         Ignored rows get zeros.
         """
 
+    def multiply(
+        self,
+        out: Tensor,
+        a: Tensor,
+        b: Tensor,
+        *,
+        add: bool = False,
+        factor: Tensor | None = None,
+        scatter: Tensor | None = None,
+        count: Tensor | None = None,
+    ) -> None:
+        """`out[scatter] = factor * (a @ b)`, or `+=` into an FP32 `out`, rounded once. `a` is a block of dZ, or dZᵀ.
+
+        `factor` is a scalar, or one for each row. `scatter` needs the latter, and no `add`; a factor of 0 then gives 0.
+        The tokens from `count` on may hold anything: they add nothing to a sum over tokens.
+        """
+
+    def skips_rows(self, weight: Tensor, out: Tensor | None, rows: int, cols: int, add: bool) -> bool:
+        """Whether `multiply` may get a `count` for blocks of this size, and gains by it. `out` is dW, if wanted.
+
+        A backend that says so is `Skipping`.
+        """
+
     def scale_rows(
         self,
         source: Tensor,
@@ -262,3 +325,14 @@ class Backend(Protocol):
         plus: WeightRows | None = None,
     ) -> None:
         """`out[scatter[i]] = scale[i] * (source[gather[i]] + plus[i])`, in FP32; a scale of 0 gives 0, also of NaN."""
+
+
+class Skipping(Protocol):
+    def list_live(self, scale: Tensor, height: int) -> tuple[Tensor, Tensor]:
+        """An order of the tokens, and for each block of `height` a count before which it has all whose scale is not 0.
+
+        A count is a positive multiple of TILE_ROWS, or the whole block. The order swaps tokens in pairs across it.
+        """
+
+    def move_rows(self, values: Tensor, order: Tensor) -> None:
+        """Applies `order` to the first block, in place, as far as its count."""

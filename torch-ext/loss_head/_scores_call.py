@@ -39,9 +39,15 @@ def score_request(
     return Request(ids[:, :1].sum(1).clamp(0, vocab - 1), support, ids, -1, names, False)
 
 
+def shaped(scores: Tensor, shape: Sequence[int]) -> Tensor:
+    return scores if len(shape) == 1 else scores.view(shape)
+
+
 def token_scores(scores: Sequence[Tensor], request: Request, shape: Sequence[int]) -> TokenScores:
     """From the seven flat scores that an op returns."""
-    asked = {name: score.view(shape) for name, score in zip(OUTPUTS, scores[1:]) if name in request.outputs.split(",")}
+    asked = {
+        name: shaped(score, shape) for name, score in zip(OUTPUTS, scores[1:]) if name in request.outputs.split(",")
+    }
     if request.ids is not None:
         asked["id_logprobs"] = scores[6].view(*shape, request.ids.shape[1])
-    return TokenScores(logprobs=scores[0].view(shape) if request.labelled else None, **asked)
+    return TokenScores(logprobs=shaped(scores[0], shape) if request.labelled else None, **asked)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._primitives import Terms, Transform, Upstream
+from ._primitives import Kept, Terms, Transform, Upstream
 from ._table import LOWEST, Row
 
 # Rows are scaled to this size, under fp16's 65504, so that their small entries get all of its range.
@@ -96,15 +96,22 @@ def normalised_terms(
 
 
 def row_scale_terms(
-    table: Tensor, upstream: Upstream, vocab: int, transform: Transform, largest: Tensor | None = None
+    table: Tensor, upstream: Upstream, transform: Transform, largest: Tensor | None = None, kept: Kept | None = None
 ) -> tuple[Terms, Tensor]:
-    """The gradient as the exponentials about REF with one entry replaced, and their row scales."""
     upstream = _chained(upstream, transform)
     factor, shared = _softmax_factor(upstream)
-    target = _target_entry(table, upstream, shared, vocab, transform) if largest is None else largest
+    target = _target_entry(table, upstream, shared, 1, transform) if largest is None else largest
     if shared is not None:
         # The factor can cancel to 0 while the target's entry does not. One under FP32's rounding of it can carry it.
         least = target * 2.0**-24
         factor = torch.where(factor.abs() < least.abs(), least, factor)
     scale = factor * table[Row.REF_PROB]
-    return Terms(table[Row.REF], target=(target / scale).masked_fill_(scale == 0, 0)), scale
+    entries = (target / scale).masked_fill_(scale == 0, 0)
+    if kept is not None:
+        exps, (rows, cols) = kept.exps, kept.exps.shape
+        local = kept.targets[:rows, None].long() - kept.first
+        inside = local.clamp(0, cols - 1)
+        exps.scatter_(
+            1, inside, torch.where(inside == local, entries[:rows, None].to(exps.dtype), exps.gather(1, inside))
+        )
+    return Terms(table[Row.REF], target=entries), scale

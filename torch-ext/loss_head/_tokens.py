@@ -53,6 +53,7 @@ class Tokens:
     holds_ignored: bool  # ignored rows may be among those
     device_count: Tensor | None = None  # the final `active`
     receive_count: Callable[[], int] | None = None
+    reordered: bool = False  # even if all rows are active
 
     def settle(self) -> None:
         """Waits for the count. This is a call's one host sync."""
@@ -76,14 +77,19 @@ class Tokens:
     def targets(self) -> Tensor:
         return self.listing[1, : self.active]
 
+    def in_order(self, order: Tensor) -> Tokens:
+        return dataclasses.replace(self, listing=self.listing.index_select(1, order), reordered=True)
+
     def take(self, values: Tensor, rows: slice = slice(None)) -> Tensor:
         """The active rows of `values`. With `holds_ignored`, ignored rows are 0, by selection: they may hold NaN."""
-        if self.active < self.total or self.receive_count is not None:
-            return values.index_select(0, self.positions[rows])
-        if self.holds_ignored:
-            scored = self.targets[rows] != IGNORED
-            return torch.where(scored[:, None] if values.ndim == 2 else scored, values[rows], 0)
-        return values[rows]
+        if self.active < self.total or self.receive_count is not None or self.reordered:
+            values = values.index_select(0, self.positions[rows])
+        elif rows != slice(None):
+            values = values[rows]
+        if not self.holds_ignored:
+            return values
+        scored = self.targets[rows] != IGNORED
+        return torch.where(scored[:, None] if values.ndim == 2 else scored, values, 0)
 
     def spread(self, values: Tensor) -> Tensor:
         """From the active rows' values, a new tensor with one for each row of the call: 0 for the others."""

@@ -7,6 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from .. import _matmul
 from .._primitives import Block, Logits, Terms, Transform, Upstream, WeightRows, top_tolerance
 from .._table import IGNORED, UNDERFLOW
 from .._terms import whole_terms
@@ -76,3 +77,21 @@ def scale_rows(
                 values = values + torch.where(inside == columns, entries, 0)[:, None] * plus.weight[inside]
         values = torch.where(scale[rows, None] == 0, 0, values * scale[rows, None])
         out[rows if scatter is None else scatter[rows]] = values.to(out.dtype)
+
+
+def multiply(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    *,
+    add: bool = False,
+    factor: Tensor | None = None,
+    scatter: Tensor | None = None,
+    count: Tensor | None = None,
+) -> None:
+    _matmul.multiply(scale_rows, out, a, b, add, factor, scatter)
+
+
+def skips_rows(weight: Tensor, out: Tensor | None, rows: int, cols: int, add: bool) -> bool:
+    """Torch's GEMMs take their sizes from the host, which would have to wait for the count."""
+    return False

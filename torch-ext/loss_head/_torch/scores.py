@@ -1,11 +1,11 @@
-"""Complete totals into scores."""
+"""Complete totals into scores, and scores into what a cross entropy reports."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from .._primitives import Transform
+from .._primitives import Summary, Transform
 from .._table import IGNORED, INVALID, LOWEST, UNDERFLOW, Row, Wanted
 
 
@@ -52,3 +52,12 @@ def finish(table: Tensor, targets: Tensor, vocab: int, transform: Transform, wan
         table[Row.MEAN_LOGITS] = (peak + mean_gap) * gain
         table[Row.MEAN_LOGPROB] = mean_gap * gain - log_norm
     table[Row.LOGPROBS :].masked_fill_(targets == IGNORED, 0)
+
+
+def sum_up(table: Tensor, listing: Tensor, total: int) -> Summary:
+    positions, count = listing[0, :total], (listing[1, :total] != IGNORED).sum()
+    listed = table[Row.LOGPROBS, :total], table[Row.ENTROPY, :total], table[Row.IS_TOP1, :total] == 1
+    logprobs, entropy, is_top1 = (values.new_empty(total).index_put_((positions,), values) for values in listed)
+    nll_sum = 0.0 - listed[0].sum()
+    means = torch.stack((nll_sum, listed[1].sum(), listed[2].sum().float())) / count.clamp_min(1)
+    return Summary(logprobs, entropy, is_top1, nll_sum, means, count)

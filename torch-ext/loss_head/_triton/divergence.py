@@ -19,11 +19,12 @@ from .._primitives import Block, Levels, student_share
 from .._table import Wanted
 from . import layout as row
 from .divergence_terms import FORWARD_KL, MIXTURE, REVERSE_KL, divergence_terms
+from .gemm import column_parts
 from .intrinsics import narrow, opaque
 from .layout import IGNORED
 from .merge import new_sinks, store_partials
 from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, split_columns, times_slope
-from .projection import column_parts, project, store_part
+from .projection import Projection, store_part
 from .tiles import constant, launch, rows_per_program
 from .totals import add, beside_top, empty, load_totals, merge, rebase, summarise
 
@@ -90,7 +91,7 @@ def _levels_epilogue(
 def project_levels(block: Block, wanted: Wanted) -> Levels:
     levels = block.hidden.new_empty(len(block.hidden), col_pitch(len(block.weight)), dtype=torch.float32)
     sinks = new_sinks(block, None, wanted)
-    project(block, _levels_epilogue, sinks, levels)
+    Projection(block, levels).run(_levels_epilogue, sinks)
     return Levels(levels, sinks.partials, wanted, block.transform)
 
 

@@ -10,9 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .._primitives import Block, Terms, top_tolerance
+from .gemm import column_parts
 from .intrinsics import fast_log2, narrow
 from .numerics import LN2, LOG2E, UNDERFLOW, split_columns, times_slope
-from .projection import column_parts, project, store_part
+from .projection import Projection, store_part
 from .tiles import choose_tile, launch, rows_per_program
 
 _PASS_ROWS, _PASS_COLS = rows_per_program(4), 1024
@@ -91,7 +92,7 @@ def project_gradient(block: Block, terms: Terms, out: Tensor, only: Tensor | Non
     if only is not None:
         height = choose_tile(block.weight).rows
         tripped = torch.nn.functional.pad(only, (0, -len(only) % height)).view(-1, height).any(1).int()
-    project(block, gradient_epilogue, terms, out, tripped)
+    Projection(block, out).run(gradient_epilogue, terms, tripped)
 
 
 @triton.jit(do_not_specialize=["rows"])

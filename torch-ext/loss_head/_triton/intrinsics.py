@@ -72,6 +72,15 @@ def store_in_layout(addresses: tl.tensor, values: tl.tensor, mask: tl.tensor) ->
 
 
 @triton.jit
+def add_to_tile(descriptor: tl.tensor, row: tl.tensor, col: tl.tensor, values: tl.tensor) -> None:
+    """The copy engine adds in L2, while the program goes on. One program adds to a tile, so the order is fixed."""
+    if INTERPRETED:
+        descriptor.store([row, col], descriptor.load([row, col]) + values)
+    else:
+        descriptor.atomic_add([row, col], values)
+
+
+@triton.jit
 def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds FP32 to the nearest `dtype`. The interpreter's own cast to bf16 truncates."""
     if INTERPRETED and dtype == tl.bfloat16:

@@ -1,4 +1,4 @@
-"""Complete totals into scores."""
+"""Complete totals into scores, and scores into what a cross entropy reports."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._primitives import Transform
+from .._primitives import Summary, Transform
 from .._table import Wanted
 from . import layout as row
 from .layout import IGNORED, INVALID, WANT_ENTROPY, WANT_MEAN, WANT_SQUARES, WANT_TOP1
@@ -16,7 +16,7 @@ from .numerics import LOWEST, NEG_INF, UNDERFLOW, log1p, times_slope
 from .tiles import launch
 from .totals import load_totals
 
-_TOKENS = 256
+_TOKENS, _SUMMED_TOKENS = 256, 4096
 
 
 @triton.jit
@@ -103,3 +103,37 @@ def finish(table: Tensor, targets: Tensor, vocab: int, transform: Transform, wan
         WANTED=wanted.value,
         TOKENS=_TOKENS,
     )
+
+
+@triton.jit(do_not_specialize=["total"])
+def sum_up_kernel(
+    table: tl.tensor, listing: tl.tensor, pitch: tl.int64, summary: tl.tuple, total: tl.int32, TOKENS: tl.constexpr
+) -> None:
+    zeros = tl.zeros((TOKENS,), tl.float32)
+    nll, entropy, hits, scored = zeros, zeros, zeros.to(tl.int32), zeros.to(tl.int32)
+    for start in range(0, total, TOKENS):
+        numbers = start + tl.arange(0, TOKENS)
+        exists = numbers < total
+        places = tl.load(listing + numbers, exists, 0)
+        logprobs = tl.load(table + row.LOGPROBS * pitch + numbers, exists, 0.0)
+        entropies = tl.load(table + row.ENTROPY * pitch + numbers, exists, 0.0)
+        is_top1 = tl.load(table + row.IS_TOP1 * pitch + numbers, exists, 0.0) == 1
+        scored += (tl.load(listing + pitch + numbers, exists, IGNORED) != IGNORED).to(tl.int32)
+        nll, entropy, hits = nll - logprobs, entropy + entropies, hits + is_top1.to(tl.int32)
+        tl.store(summary.logprobs + places, logprobs, exists)
+        tl.store(summary.entropy + places, entropies, exists)
+        tl.store(summary.is_top1 + places, is_top1, exists)
+    count, nll_sum = tl.sum(scored), tl.sum(nll)
+    divisor = tl.maximum(count, 1).to(tl.float32)
+    tl.store(summary.nll_sum, nll_sum)
+    tl.store(summary.num_tokens, count.to(tl.int64))
+    tl.store(summary.means, tl.div_rn(nll_sum, divisor))
+    tl.store(summary.means + 1, tl.div_rn(tl.sum(entropy), divisor))
+    tl.store(summary.means + 2, tl.div_rn(tl.sum(hits).to(tl.float32), divisor))
+
+
+def sum_up(table: Tensor, listing: Tensor, total: int) -> Summary:
+    """One program, so the sums have one order."""
+    summary = Summary.empty(table, total)
+    launch(sum_up_kernel, 1, table, listing, table.shape[1], summary, total, TOKENS=_SUMMED_TOKENS, num_warps=16)
+    return summary

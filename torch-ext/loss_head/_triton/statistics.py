@@ -11,12 +11,13 @@ from torch import Tensor
 
 from .._primitives import Block, Terms
 from .._table import Row, Wanted
+from .gemm import column_parts
 from .gradients import gradient_epilogue
 from .intrinsics import opaque, store_in_layout
 from .layout import EARLIER, REF, TARGET, WANT_TOP1
 from .merge import merge_tiles, new_sinks, store_partials
 from .numerics import LOWEST, NEG_INF, split_columns, times_slope
-from .projection import column_parts, project, store_part
+from .projection import Projection, store_part
 from .tiles import choose_tile
 from .totals import add, empty, summarise
 
@@ -131,7 +132,8 @@ def score_block(
     block: Block, table: Tensor, wanted: Wanted, exps: Tensor | None = None, summed: Tensor | None = None
 ) -> None:
     sinks = new_sinks(block, table, wanted)
-    project(block, _statistics_epilogue, sinks._replace(picks=_picks_by_tile(block, len(sinks.partials))), exps)
+    projection = Projection(block, exps)
+    projection.run(_statistics_epilogue, sinks._replace(picks=_picks_by_tile(block, sinks.partials.shape[0])))
     tripped = merge_tiles(block, sinks, exps is not None, summed)
     if exps is not None:
-        project(block, gradient_epilogue, Terms(table[Row.REF]), exps, tripped)
+        projection.run(gradient_epilogue, Terms(table[Row.REF]), tripped)

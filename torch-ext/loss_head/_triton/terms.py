@@ -1,13 +1,21 @@
-"""`_terms.whole_terms` inside a kernel. As torch ops it takes longer to launch than the kernels take to run."""
+"""`_terms` inside a kernel. As torch ops it takes longer to launch than the kernels take to run."""
 
 from __future__ import annotations
 
+import math
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .._primitives import Upstream
-from .layout import OTHERS_PROB, TARGET_EXCESS, TARGET_PROB, TARGET_SLOPE, TOP, TOP_EXCESS, TOP_PROB
+from .._primitives import Kept, Terms, Transform, Upstream
+from .._table import Row
+from .intrinsics import narrow
+from .layout import OTHERS_PROB, REF_PROB, TARGET_EXCESS, TARGET_PROB, TARGET_SLOPE, TOP, TOP_EXCESS, TOP_PROB
 from .numerics import LOWEST
+from .tiles import launch
+
+_TOKENS = 256
 
 
 def contiguous(upstream: Upstream) -> Upstream:
@@ -23,11 +31,15 @@ def whole_terms(
     rows: tl.tensor,
     chain: tl.tensor,
     squash: tl.tensor,
+    UNIT_PROB: tl.constexpr = TOP_PROB,
 ) -> tl.tuple:
-    """`ref`, `linear`, `slope` and `target` of `Terms`. `table` points at the tokens' columns."""
+    """`ref`, `linear`, `slope` and `target` of `Terms`. `table` points at the tokens' columns.
+
+    `linear` is for exponentials that are 1 at the probability in the row `UNIT_PROB`.
+    """
     logprobs *= chain
     factor, target, slope = -logprobs, logprobs * tl.load(table + OTHERS_PROB * pitch), 0.0
-    top_prob, target_prob = tl.load(table + TOP_PROB * pitch), tl.load(table + TARGET_PROB * pitch)
+    unit_prob, target_prob = tl.load(table + UNIT_PROB * pitch), tl.load(table + TARGET_PROB * pitch)
     if upstream.logsumexp is not None:
         logsumexp = tl.load(upstream.logsumexp + rows) * chain
         factor += logsumexp
@@ -36,7 +48,68 @@ def whole_terms(
         entropy = tl.load(upstream.entropy + rows) * chain
         factor -= entropy * tl.load(table + TOP_EXCESS * pitch)
         target -= entropy * target_prob * tl.load(table + TARGET_EXCESS * pitch)
-        slope = -entropy * top_prob
+        slope = -entropy * unit_prob
     if squash is not None:
         target *= tl.load(table + TARGET_SLOPE * pitch)
-    return tl.maximum(tl.load(table + TOP * pitch), LOWEST), factor * top_prob, slope, target
+    return tl.maximum(tl.load(table + TOP * pitch), LOWEST), factor * unit_prob, slope, target
+
+
+@triton.jit(
+    do_not_specialize=["logprobs", "logsumexp", "largest", "targets", "tokens", "kept_rows", "kept_cols", "first"]
+)
+def row_scale_kernel(
+    table: tl.tensor,
+    pitch: tl.int64,
+    logprobs: tl.tensor,
+    logsumexp: tl.tensor,
+    largest: tl.tensor,
+    scales: tl.tensor,
+    entries: tl.tensor,
+    tokens: tl.int32,
+    chain: tl.float32,
+    squash: tl.tensor,
+    exps: tl.tensor,
+    exps_pitch: tl.int64,
+    targets: tl.tensor,
+    kept_rows: tl.int32,
+    kept_cols: tl.int32,
+    first: tl.int32,
+    TOKENS: tl.constexpr,
+) -> None:
+    # Lanes past the end repeat the last token, and so need no mask.
+    numbers = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tokens - 1)
+    table += numbers
+    upstream = Upstream(logprobs, None, logsumexp, None)
+    _, scale, _, entry = whole_terms(
+        table, pitch, tl.load(logprobs + numbers), upstream, numbers, chain, squash, REF_PROB
+    )
+    if largest is not None:
+        entry = tl.load(largest + numbers)
+    if logsumexp is not None:
+        least = entry * 2.0**-24 * tl.load(table + REF_PROB * pitch)
+        scale = tl.where(tl.abs(scale) < tl.abs(least), least, scale)
+    entry = tl.where(scale == 0, 0.0, tl.div_rn(entry, scale))
+    tl.store(scales + numbers, scale)
+    tl.store(entries + numbers, entry)
+    if exps is not None:
+        columns = tl.load(targets + numbers, numbers < kept_rows, -1) - first
+        inside = (columns >= 0) & (columns < kept_cols)
+        tl.store(exps + numbers.to(tl.int64) * exps_pitch + columns, narrow(entry, exps.dtype.element_ty), inside)
+
+
+def row_scale_terms(
+    table: Tensor, upstream: Upstream, transform: Transform, largest: Tensor | None = None, kept: Kept | None = None
+) -> tuple[Terms, Tensor]:
+    tokens, upstream = table.shape[1], contiguous(upstream)
+    scale, entries = table.new_empty(tokens), table.new_empty(tokens)
+    block = (None, 0, None, 0, 0, 0)
+    if kept is not None:
+        block = (kept.exps, kept.exps.stride(0), kept.targets, *kept.exps.shape, kept.first)  # type: ignore[assignment]
+    launch(
+        row_scale_kernel,
+        math.ceil(tokens / _TOKENS),
+        *(table, table.stride(0), upstream.logprobs, upstream.logsumexp, largest, scale, entries, tokens),
+        *(transform.chain, transform.squash, *block),
+        TOKENS=_TOKENS,
+    )
+    return Terms(table[Row.REF], target=entries), scale

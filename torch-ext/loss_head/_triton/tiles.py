@@ -20,12 +20,13 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     group: int = 8  # row tiles that sweep the vocabulary together and share its trip through L2
-    parts: int = 1  # column slices in which a tile is stored: 1 or 2
+    parts: int = 1  # column slices in which a tile is stored: 1, 2 or 4
     # Tensor descriptors, and one persistent program per multiprocessor. Otherwise pointers, and a program per tile.
     descriptors: bool = False
 
 
 HOPPER = Tile(128, 256, 64, warps=8, stages=3, group=16, parts=2, descriptors=True)
+HOPPER_PRODUCT = Tile(128, 256, 64, warps=8, stages=4, group=4, descriptors=True)
 # Within the 99 KiB of shared memory of the smallest NVIDIA GPUs, and the 64 KiB of AMD's.
 PORTABLE = Tile(128, 128, 64, warps=8, stages=3)
 PORTABLE_AMD = Tile(128, 128, 32, warps=8, stages=2)
@@ -54,8 +55,8 @@ def processor(device: torch.device) -> Processor:
 
 
 def fits_descriptor(matrix: Tensor) -> bool:
-    row_bytes = matrix.stride(0) * matrix.element_size()
-    return matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] and (matrix.data_ptr() | row_bytes) % 16 == 0
+    pitch, step = matrix.stride()
+    return step == 1 and pitch >= matrix.shape[1] and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0
 
 
 def choose_tile(weight: Tensor) -> Tile:
@@ -66,6 +67,14 @@ def choose_tile(weight: Tensor) -> Tile:
     if family == "hopper" and fits_descriptor(weight):
         return HOPPER
     return PORTABLE_AMD if family == "amd" else PORTABLE
+
+
+def product_tile(right: Tensor, out: Tensor) -> Tile:
+    """For dX or dW in 16 bits. Their left operand is our own scratch, which always fits a descriptor."""
+    tile = choose_tile(right)
+    if not tile.descriptors:
+        return tile
+    return HOPPER_PRODUCT if fits_descriptor(out) else PORTABLE
 
 
 def parallel_tiles(weight: Tensor) -> int:

@@ -1,0 +1,141 @@
+"""The main loop of all three GEMMs, and the order in which programs take its tiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._table import spans
+from . import tiles
+from .intrinsics import add_dot
+from .tiles import Tile, constant
+
+# Persistent programs drift apart until they no longer share their operands in L2, which triples the reads from memory.
+# A new launch lines them up again, each time they have advanced this far along the summed dimension in all.
+_DEPTH_PER_LAUNCH = 2**17
+
+
+class TileConstants(NamedTuple):
+    rows: tl.constexpr
+    cols: tl.constexpr
+    depth: tl.constexpr
+    group: tl.constexpr
+    parts: tl.constexpr
+    descriptors: tl.constexpr
+    flatten: tl.constexpr
+    tf32: tl.constexpr
+    # An operand lies across when its rows in memory run along the result, rather than along the sum.
+    left_across: tl.constexpr
+    right_across: tl.constexpr
+
+
+@functools.cache
+def constants_of(
+    tile: Tile, flatten: bool, tf32: bool = False, left_across: bool = False, right_across: bool = False
+) -> TileConstants:
+    shape = tile.rows, tile.cols, tile.depth, tile.group, tile.parts, tile.descriptors
+    return TileConstants(*map(constant, (*shape, flatten, tf32, left_across, right_across)))
+
+
+def schedule(tile: Tile, rows: int, cols: int, depth: int, device: torch.device) -> tuple[int, list[slice]]:
+    """The number of programs, and each launch's tiles."""
+    count = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
+    if not tile.descriptors:
+        return count, [slice(0, count)]
+    programs = min(count, tiles.processor(device).multiprocessors)
+    return programs, spans(count, programs * max(_DEPTH_PER_LAUNCH // depth, 1))
+
+
+def on_device(count: Tensor | None, known: int, device: torch.device) -> Tensor:
+    """Kernels always read their count of tokens there, so that none is compiled twice."""
+    return torch.full((1,), known, dtype=torch.int32, device=device) if count is None else count
+
+
+@triton.jit
+def locate(tile: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    # The tensor cores wait for these divisions, and unsigned ones are shorter.
+    tile, per_group = tl.cast(tile, tl.uint32), (col_tiles * GROUP).to(tl.uint32)
+    first, within = tile // per_group * GROUP, tile % per_group
+    height = tl.minimum(row_tiles.to(tl.uint32) - first, GROUP)
+    return (first + within % height).to(tl.int32), (within // height).to(tl.int32)
+
+
+@triton.jit
+def _load_tile(
+    operand: tl.tensor,
+    strides: tl.tuple,
+    first: tl.tensor,
+    count: tl.tensor,
+    start: tl.tensor,
+    depth: tl.tensor,
+    SIZE: tl.constexpr,
+    ACROSS: tl.constexpr,
+    TILE: tl.tuple,
+) -> tl.tensor:
+    """`[SIZE, TILE.depth]`, with zeros past `depth`. No epilogue keeps what lies past `count`."""
+    if TILE.descriptors:
+        values = operand.load([start, first]).T if ACROSS else operand.load([first, start])
+    else:
+        outer, inner = first + tl.arange(0, SIZE)[:, None], start + tl.arange(0, TILE.depth)[None, :]
+        # Repeating the last row saves a mask, but across it would make the loads narrow.
+        if ACROSS:
+            mask = (inner < depth) & (outer < count)
+        else:
+            mask, outer = inner < depth, tl.minimum(outer, count - 1)
+        values = tl.load(operand + outer.to(tl.int64) * strides[0] + inner.to(tl.int64) * strides[1], mask, 0.0)
+    return values
+
+
+@triton.jit
+def main_loop(
+    left: tl.tensor,
+    right: tl.tensor,
+    strides: tl.tuple,
+    sizes: tl.tuple,
+    row: tl.tensor,
+    col: tl.tensor,
+    TILE: tl.tuple,
+) -> tl.tensor:
+    """A tile of `[rows, depth] @ [cols, depth].T`, in FP32."""
+    rows, cols, depth = sizes
+    total = tl.zeros((TILE.rows, TILE.cols), tl.float32)
+    for start in range(0, depth, TILE.depth):
+        x = _load_tile(left, strides.left, row, rows, start, depth, TILE.rows, TILE.left_across, TILE)
+        w = _load_tile(right, strides.right, col, cols, start, depth, TILE.cols, TILE.right_across, TILE)
+        total = add_dot(total, x, w.T, TILE.tf32)
+    return total
+
+
+class Strides(NamedTuple):
+    """Descriptors hold their own."""
+
+    left: tuple[int, ...] = (0, 0)
+    right: tuple[int, ...] = (0, 0)
+    out: tuple[int, ...] = (0, 0)
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """A tile is stored in parts, so that one drains to memory while the next is computed."""
+    if PARTS == 1:
+        parts = (tile,)
+    elif PARTS == 2:
+        parts = _halves(tile)
+    else:
+        tl.static_assert(PARTS == 4)
+        left, right = _halves(tile)
+        first, second = _halves(left)
+        third, fourth = _halves(right)
+        parts = (first, second, third, fourth)  # type: ignore[assignment]
+    return parts

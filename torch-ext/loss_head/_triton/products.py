@@ -1,0 +1,221 @@
+"""dX and dW on the main loop, with the row scale, the cast and the FP32 sum in the epilogue.
+
+Where cuBLAS is faster, it takes the product instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .. import _matmul
+from .._table import round_up
+from . import live, tiles
+from .gemm import Strides, column_parts, constants_of, locate, main_loop, on_device, schedule
+from .intrinsics import add_to_tile, narrow
+from .rows import scale_rows
+from .tiles import Tile, launch
+
+# cuBLAS has more tile shapes. It wins where ours leave more of the processors' area empty than this,
+_LEAST_FILL = 0.93
+# and where the sum is too short to hide our epilogue, which takes longer when it adds.
+_LEAST_DEPTH, _LEAST_DEPTH_TO_ADD = 2048, 8192
+# A product of so few multiply-adds takes the time of its launches, and ours has fewer.
+_NEGLIGIBLE = 2**26
+
+
+@triton.jit
+def _store_rows(
+    out: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    exists: tl.tensor,
+    col: tl.tensor,
+    cols: tl.tensor,
+    values: tl.tensor,
+    ADD: tl.constexpr,
+) -> None:
+    columns = col + tl.arange(0, values.shape[1])[None, :]
+    addresses = out + rows.to(tl.int64)[:, None] * strides[0] + columns.to(tl.int64) * strides[1]
+    mask = exists[:, None] & (columns < cols)
+    if ADD:
+        values += tl.load(addresses, mask, 0.0)
+    tl.store(addresses, narrow(values, out.dtype.element_ty), mask)
+
+
+@triton.jit
+def _clear_rows(
+    out: tl.tensor, strides: tl.tuple, scatter: tl.tensor, start: tl.tensor, stop: tl.tensor, cols: tl.tensor
+) -> None:
+    for first in range(start + tl.program_id(0) * 16, stop, tl.num_programs(0) * 16):
+        numbers = first + tl.arange(0, 16)
+        rows = tl.load(scatter + numbers, numbers < stop, 0)
+        for col in range(0, cols, 256):
+            _store_rows(out, strides, rows, numbers < stop, col, cols, tl.zeros((16, 256), tl.float32), False)
+
+
+@triton.jit(do_not_specialize=["factor", "factor_step", "scatter", "count", "tokens", "vocab", "start", "stop"])
+def product_kernel(
+    gradient: tl.tensor,
+    other: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    factor: tl.tensor,
+    factor_step: tl.int32,
+    scatter: tl.tensor,
+    count: tl.tensor,
+    tokens: tl.int32,
+    vocab: tl.int32,
+    width: tl.int32,
+    start: tl.int32,
+    stop: tl.int32,
+    VOCAB_UNIT: tl.constexpr,
+    ADD: tl.constexpr,
+    TILE: tl.tuple,
+) -> None:
+    live, vocab = tl.minimum(tokens, tl.load(count)), vocab // VOCAB_UNIT * VOCAB_UNIT
+    if TILE.left_across:
+        rows, depth = vocab, live
+    else:
+        rows, depth = live, vocab
+    if scatter is not None:
+        _clear_rows(out, strides.out, scatter, tl.where(start == 0, live, tokens), tokens, width)
+    tl.assume(depth > 0)
+    row_tiles, col_tiles = tl.cdiv(rows, TILE.rows), tl.cdiv(width, TILE.cols)
+    start, step, stop = start + tl.program_id(0), tl.num_programs(0), tl.minimum(stop, row_tiles * col_tiles)
+    finished = start - step
+    for tile in tl.range(start, stop, step, flatten=TILE.flatten):
+        row_tile, col_tile = locate(tile, row_tiles, col_tiles, TILE.group)
+        total = main_loop(
+            gradient, other, strides, (rows, width, depth), row_tile * TILE.rows, col_tile * TILE.cols, TILE
+        )
+
+        finished += step
+        row_tile, col_tile = locate(finished, row_tiles, col_tiles, TILE.group)
+        row, col = row_tile * TILE.rows, col_tile * TILE.cols
+        numbers = row + tl.arange(0, TILE.rows)
+        if factor is not None:
+            factors = tl.load(factor + numbers * factor_step, numbers < rows, 0.0)[:, None]
+            total = tl.where(factors == 0, 0.0, total * factors)
+        places = numbers if scatter is None else tl.load(scatter + numbers, numbers < rows, 0)
+        parts = column_parts(total, TILE.parts)
+        for part in tl.static_range(TILE.parts):
+            offset = col + part * (TILE.cols // TILE.parts)
+            if scatter is not None or not TILE.descriptors:
+                _store_rows(out, strides.out, places, numbers < rows, offset, width, parts[part], ADD)
+            elif ADD:
+                add_to_tile(out, row, offset, parts[part])
+            else:
+                out.store([row, offset], narrow(parts[part], out.dtype))
+
+
+def _launch_product(
+    tile: Tile,
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    add: bool,
+    factor: Tensor | None,
+    scatter: Tensor | None,
+    count: Tensor | None,
+) -> None:
+    across, (rows, depth), width = a.stride(1) != 1, a.shape, b.shape[1]
+    tokens, vocab = (depth, rows) if across else (rows, depth)
+    operands, strides = (a, b, out), Strides(a.stride(), b.stride()[::-1], out.stride())
+    if tile.descriptors:
+        tile = tile._replace(parts=out.element_size())  # Beside the stages there is room for 32 KiB.
+        blocks = (a.T, [tile.depth, tile.rows]) if across else (a, [tile.rows, tile.depth])
+        operands = (
+            TensorDescriptor.from_tensor(*blocks),
+            TensorDescriptor.from_tensor(b, [tile.depth, tile.cols]),
+            TensorDescriptor.from_tensor(out, [tile.rows, tile.cols // tile.parts]) if scatter is None else out,
+        )
+        strides = Strides() if scatter is None else Strides(out=out.stride())
+    programs, launches = schedule(tile, rows, width, depth, a.device)
+    count = on_device(count, tokens, a.device)
+    for span in launches:
+        launch(
+            product_kernel,
+            programs,
+            *(*operands, strides, factor, 0 if factor is None else factor.ndim, scatter, count),
+            *(tokens, vocab, width, span.start, span.stop),
+            VOCAB_UNIT=1 if tile.descriptors else math.gcd(vocab, 8),  # Shows the compiler that loads can be wide.
+            ADD=add,
+            TILE=constants_of(tile, tile.descriptors, left_across=across, right_across=True),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+
+def _is_faster(rows: int, cols: int, depth: int, add: bool, device: torch.device) -> bool:
+    """Than cuBLAS, with descriptors."""
+    tile, processors = tiles.HOPPER_PRODUCT, tiles.processor(device).multiprocessors
+    waves = math.ceil(math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols) / processors)
+    is_full = rows * cols >= _LEAST_FILL * waves * processors * tile.rows * tile.cols
+    is_negligible = max(rows, tile.rows) * max(cols, tile.cols) * depth <= _NEGLIGIBLE
+    return is_negligible or (is_full and depth >= (_LEAST_DEPTH_TO_ADD if add else _LEAST_DEPTH))
+
+
+@functools.cache
+def _compile_both_ways(
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...],
+    width: int,
+    across: bool,
+    add: bool,
+    scaled: bool,
+    scattered: bool,
+) -> None:
+    """The token count chooses between them, and a new count must compile nothing."""
+    out = torch.zeros(8, width, dtype=dtypes[0], device=device)
+    b = out.new_zeros(8, round_up(width, 8), dtype=dtypes[1])[:, :width]
+    a, factor = b.new_zeros(8, 8), out.new_ones(8, dtype=torch.float32) if scaled else None
+    operands = out, a.T if across else a, b, add, factor, torch.arange(8, device=device).int() if scattered else None
+    _launch_product(tiles.HOPPER_PRODUCT, *operands, None)
+    _matmul.multiply(scale_rows, *operands)
+
+
+def multiply(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    *,
+    add: bool = False,
+    factor: Tensor | None = None,
+    scatter: Tensor | None = None,
+    count: Tensor | None = None,
+) -> None:
+    tile, across, device = tiles.product_tile(b, out), a.stride(1) != 1, a.device
+    if a.dtype == torch.float32:
+        is_ours = False
+    elif not _matmul.has_out_dtype(device, a.dtype):
+        is_ours = True
+    elif tile.descriptors:
+        _compile_both_ways(
+            device, (out.dtype, a.dtype), b.shape[1], across, add, factor is not None, scatter is not None
+        )
+        is_ours = _is_faster(a.shape[0], b.shape[1], a.shape[1], add, device)
+    else:
+        is_ours = False
+    if is_ours or (across and count is not None):
+        _launch_product(tile, out, a, b, add, factor, scatter, count)
+    else:
+        _matmul.multiply(scale_rows, out, a, b, add, factor, scatter)
+
+
+def skips_rows(weight: Tensor, out: Tensor | None, rows: int, cols: int, add: bool) -> bool:
+    if weight.dtype == torch.float32:
+        return False
+    if not _matmul.has_out_dtype(weight.device, weight.dtype):
+        return True
+    if not tiles.product_tile(weight, weight if out is None else out).descriptors or weight.shape[1] % 8:
+        return False
+    live.compile_for(weight.device)
+    sizes = (rows, weight.shape[1], cols) if out is None else (cols, weight.shape[1], rows)
+    return _is_faster(*sizes, add, weight.device)
