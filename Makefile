@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node $(RANKS)
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil sft grpo megatron test test-megatron lint lint-publishing bench bench-steps bench-megatron build
+.PHONY: demo distil sft grpo megatron test test-megatron lint lint-publishing bench bench-sweep chart bench-steps bench-megatron build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -42,6 +42,12 @@ lint-publishing:
 
 bench: $(call installed,bench)
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+bench-sweep: $(call installed,bench)
+	$(BIN)/python benchmarks/sweep.py $(ARGS)
+
+chart: $(call installed,bench)
+	$(BIN)/python benchmarks/chart.py benchmarks/figures/race.json docs/chart.svg
 
 bench-steps: $(call installed,bench)
 	$(BIN)/python benchmarks/steps.py $(ARGS)

@@ -23,6 +23,9 @@ class Job:
     entropy_gradient: bool = False
     budget: float | None = None
     ignore_half: bool = False
+    zero_half: bool = False  # of the upstream gradient
+    softcap: float | None = None
+    dtype: torch.dtype = torch.bfloat16
     ids: int = 0  # how many more tokens each row scores
     support: int = 0  # the size of the set over which each row is normalised
     beta: float = 0.5
@@ -44,6 +47,7 @@ JOBS = {
     "ce-half-ignored": Job("cross entropy, half the labels ignored", "cross_entropy", ignore_half=True),
     "ce-shard": Job("cross entropy, no cap", "cross_entropy", tokens=16384, vocab=32064, budget=math.inf),
     "logprobs": Job("logprobs and entropy", "logprobs"),
+    "logprobs-half-zero": Job("logprobs and entropy, half the upstream gradient 0", "logprobs", zero_half=True),
     "logprobs-256mib": Job("logprobs and entropy, 256 MiB budget", "logprobs", budget=2**28),
     "logprobs-entropy-grad": Job("logprobs and entropy, both differentiated", "logprobs", entropy_gradient=True),
     "logprobs-frozen": Job("logprobs and entropy, frozen head", "logprobs", gradients="hidden"),
@@ -110,13 +114,15 @@ def make_inputs(job: Job, device: torch.device) -> Inputs:
         rows, weight, labels = _random_head(job, device)
     if job.ignore_half:
         labels[torch.randperm(len(labels), device=device)[: len(labels) // 2]] = -100
-    dtype = torch.float32 if job.fp32_head else torch.bfloat16
+    dtype = torch.float32 if job.fp32_head else job.dtype
     inputs = Inputs(
-        rows.bfloat16().requires_grad_(job.gradients != "none"),
-        None if weight is None else weight.bfloat16().to(dtype).requires_grad_(job.gradients == "all"),
+        rows.to(job.dtype).requires_grad_(job.gradients != "none"),
+        None if weight is None else weight.to(job.dtype).to(dtype).requires_grad_(job.gradients == "all"),
         labels,
         torch.randn(len(labels), device=device) / len(labels),
     )
+    if job.zero_half:
+        inputs.upstream[torch.randperm(len(labels), device=device)[: len(labels) // 2]] = 0
     if job.ids:
         ids = torch.randint(job.vocab, (job.tokens, job.ids), device=device)
         inputs = inputs._replace(ids=ids, id_upstream=torch.randn(ids.shape, device=device) / ids.numel())

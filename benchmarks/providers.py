@@ -21,7 +21,7 @@ WITHOUT_IDS = "loss-head, without the ids"  # It does another job, to show what 
 
 def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
     rows, weight, labels = inputs[:3]
-    options: dict[str, Any] = {"memory_budget": job.budget, "backend": backend}
+    options: dict[str, Any] = {"memory_budget": job.budget, "softcap": job.softcap, "backend": backend}
     if weight is None:
         scores = loss_head.token_logprobs(rows, labels, backend=backend)
     elif inputs.teacher is not None:
@@ -82,7 +82,7 @@ def trl(job: Job, inputs: Inputs) -> Entries:
         if job.ignore_half:  # Its trainers drop these rows before the call.
             hidden, labels = hidden[labels != -100], labels[labels != -100]
         outputs = ("entropy", "is_top1") if is_loss else ("entropy",)
-        options = (1.0, chunk, None, 1.0, outputs, inputs.support, inputs.ids)
+        options = (1.0, chunk, job.softcap, 1.0, outputs, inputs.support, inputs.ids)
         scores = ChunkedLogProbFunction.apply(hidden, inputs.weight, None, labels, *options)
         return (-scores[0].mean(),) if is_loss else (*scores[:2], *scores[5:] * bool(job.ids))
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import functools
-import importlib.metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import answers
 import jobs
 import providers
+import results
 import timing
 
 
@@ -25,50 +26,39 @@ def _entries(job: jobs.Job, inputs: jobs.Inputs, names: list[str]) -> providers.
     return entries
 
 
-def _errors(job: jobs.Job, answer: answers.Answer, exact: answers.Answer) -> str:
-    value, gradient = answers.errors(job, answer, exact)
-    return f"{value:10.1e}" + ("" if gradient is None else f"{gradient:10.2%}")
-
-
-def race(name: str, job: jobs.Job, provider_names: list[str], rounds: int) -> None:
+def race(name: str, job: jobs.Job, provider_names: list[str], rounds: int) -> list[results.Entry]:
     torch.compiler.reset()
     inputs = jobs.make_inputs(job, torch.device("cuda"))
     sizes = (*inputs.rows.shape, *(() if inputs.weight is None else inputs.weight.shape[:1]))
     print(f"\n{name}: {job.title}, {' x '.join(map(str, sizes))}", flush=True)
     exact = answers.exact_answer(job, inputs)
     floor_name, floor_step = jobs.floor(job, inputs)
+    floor_step()
 
-    steps, details = {floor_name: floor_step}, {floor_name: ""}
+    steps: dict[str, timing.Step] = {floor_name: floor_step}
+    details: dict[str, Any] = {floor_name: ()}
     for entry, forward in _entries(job, inputs, provider_names).items():
         step = functools.partial(providers.run, forward, job, inputs)
         try:
             answer = step()
-            errors = "" if entry == providers.WITHOUT_IDS else _errors(job, answer, exact)
+            errors = () if entry == providers.WITHOUT_IDS else answers.errors(job, answer, exact)
             del answer
-            peak = timing.peak_gib(step)
+            details[entry], steps[entry] = (timing.peak_gib(step), *errors), step
         except Exception as error:
             if entry.startswith("loss-head"):
                 raise
             print(f"  {entry}: failed, {type(error).__name__}: {str(error).partition(chr(10))[0][:80]}")
-            continue
-        steps[entry] = step
-        details[entry] = f"{peak:9.2f}{errors}"
     del exact
 
     times = timing.median_ms(steps, rounds)
+    rows = [results.Entry(name, entry, ms, ms / times[floor_name], *details[entry]) for entry, ms in times.items()]
     print(f"  {'':30}{'ms':>9}{'x floor':>9}{'GiB':>9}{'error':>10}{'gradient':>10}")
-    for entry, time in times.items():
-        print(f"  {entry:30}{time:9.2f}{time / times[floor_name]:9.3f}{details[entry]}", flush=True)
-
-
-def _versions() -> str:
-    found = []
-    for package in ("torch", "triton", "trl", "liger-kernel"):
-        try:
-            found.append(f"{package} {importlib.metadata.version(package)}")
-        except importlib.metadata.PackageNotFoundError:
-            found.append(f"no {package}")
-    return ", ".join(found)
+    for row in rows:
+        cells = zip(row[2:], ("9.2f", "9.3f", "9.2f", "10.1e", "10.2%"))
+        print(
+            f"  {row.name:30}" + "".join(format(value, form) for value, form in cells if value is not None), flush=True
+        )
+    return rows
 
 
 def main() -> None:
@@ -78,11 +68,14 @@ def main() -> None:
     parser.add_argument("--providers", nargs="+", choices=providers.PROVIDERS, default=default_providers)
     parser.add_argument("--head", type=Path, help="race on a file from examples/quickstart.py --save-head")
     parser.add_argument("--rounds", type=int, default=7, help="the median is over this many turns (default: 7)")
+    parser.add_argument("--save", type=Path, help="a JSON file for the results, which chart.py can draw")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
     if arguments.head and not arguments.head.is_file():
         parser.error(f"--head: there is no file {arguments.head}")
+    if arguments.save and not arguments.save.parent.is_dir():
+        parser.error(f"--save: there is no folder {arguments.save.parent}")
     if not torch.cuda.is_available():
         parser.exit(1, "error: the benchmark needs a GPU, and torch finds none\n")
 
@@ -90,11 +83,14 @@ def main() -> None:
     if arguments.head:
         chosen["head-logprobs"] = jobs.Job(arguments.head.name, "logprobs", file=arguments.head)
         chosen["head-ce"] = jobs.Job(arguments.head.name, "cross_entropy", file=arguments.head)
-    print(f"{torch.cuda.get_device_name()}, {_versions()}, bf16")
+    print(f"{results.describe(results.setting())}, bf16")
     print("error: of the worst logprob, or of the mean loss")
     print("gradient: the worse of dX and dW; in norm, or for a divergence the largest error over the largest entry")
+    rows = []
     for name, job in chosen.items():
-        race(name, job, arguments.providers, arguments.rounds)
+        rows += race(name, job, arguments.providers, arguments.rounds)
+        if arguments.save:
+            results.save(arguments.save, rows)
         torch.cuda.empty_cache()
 
 

@@ -39,6 +39,11 @@ def large():
     torch.cuda.empty_cache()
 
 
+@pytest.fixture(params=["our GEMMs", "cuBLAS"])
+def either_gemm(request, monkeypatch):
+    monkeypatch.setattr("loss_head._triton.products._is_faster", lambda *_: request.param != "cuBLAS")
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize(
     ("name", "train", "size"),
@@ -50,9 +55,9 @@ def large():
         (LOGPROBS, ("hidden",), 2**25),
     ],
 )
-def test_many_tiles_for_each_program(dtype, name, train, size):
+def test_many_tiles_for_each_program(either_gemm, dtype, name, train, size):
     inputs = head(1301, 768, 50257, dtype, spread=8.0, ignored=0.1, train=train)
-    upstream = {"loss": tensor(1024.0)} if name == CE else {"logprobs": randn(1301)}
+    upstream = {"loss": tensor(1024.0)} if name == CE else {"logprobs": randn(1301).relu()}
     compare(name, inputs, upstream, memory_budget=size, atol=2e-4, error=4e-3)
     torch.cuda.empty_cache()
 
@@ -88,7 +93,7 @@ def test_logits_past_two_to_the_31(backend, large):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_head_past_two_to_the_31(large, transposed):
+def test_head_past_two_to_the_31(either_gemm, large, transposed):
     vocab, width = 262400, 8192
     weight = torch.zeros((width, vocab) if transposed else (vocab, width), dtype=BF16, device=DEVICE)
     weight = weight.T if transposed else weight
@@ -103,7 +108,7 @@ def test_head_past_two_to_the_31(large, transposed):
 
 
 @pytest.mark.parametrize(("width", "outputs"), [(64, ["logprobs"]), (60, ["logprobs", "entropy"])])
-def test_scratch_past_two_to_the_31(large, width, outputs):
+def test_scratch_past_two_to_the_31(either_gemm, large, width, outputs):
     inputs = head(14200, width, 151936)
     scores = loss_head.linear_logprobs(**inputs, memory_budget=math.inf)
     upstream = {name: torch.cat((torch.zeros(14190, device=DEVICE), randn(10))) for name in outputs}

@@ -1,0 +1,70 @@
+"""Draws the README's chart, time against memory, from a file that `race.py --save` wrote. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+import jobs
+import results
+
+PANELS = ("ce", "logprobs", "jsd")
+# By the start of a contestant's name: its colour and marker.
+STYLES = {
+    "loss-head": ("#d55e00", "*"),
+    "TRL": ("#0072b2", "o"),
+    "Liger": ("#009e73", "s"),
+    "torch.compile": ("#cc79a7", "D"),
+    "eager torch": ("#666666", "^"),
+}
+
+
+def _draw_job(axes: Any, job: jobs.Job, entries: list[results.Entry]) -> None:
+    axes.axhline(1, color="#999999", linestyle="--", linewidth=1)
+    for family, (colour, marker) in STYLES.items():
+        own = [entry for entry in entries if entry.name.partition(",")[0] == family]
+        size = 260 if family == "loss-head" else 45
+        axes.scatter([e.gib for e in own], [e.of_floor for e in own], size, colour, marker=marker, zorder=3)
+    axes.set_title(f"{job.title}\n{job.tokens} x {job.width} x {job.vocab}", fontsize=10)
+    axes.set(xlabel="peak GiB above the inputs", xlim=(0, None), ylim=(0.85, None))
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw(saved: dict[str, Any], out: Path) -> None:
+    entries = [results.Entry(**row) for row in saved["rows"]]
+    if not (shown := [name for name in PANELS if any(entry.job == name for entry in entries)]):
+        raise ValueError(f"the results have none of the jobs {', '.join(PANELS)}")
+    figure = Figure(figsize=(10, 3.9), layout="constrained")
+    panels = figure.subplots(1, len(shown), squeeze=False)[0]
+    for axes, name in zip(panels, shown):
+        _draw_job(axes, jobs.JOBS[name], [entry for entry in entries if entry.job == name])
+    panels[0].set_ylabel("time / cuBLAS GEMMs alone")
+    keys = [
+        Line2D([], [], color=c, marker=m, linestyle="", markersize=13 if m == "*" else 7) for c, m in STYLES.values()
+    ]
+    title = f"Forward and backward in bf16; lower is faster. {results.describe(saved)}"
+    figure.legend(
+        keys, list(STYLES), loc="outside lower center", ncols=len(keys), frameon=False, title=title, title_fontsize=9
+    )
+    with matplotlib.rc_context({"svg.hashsalt": "loss-head", "svg.fonttype": "none"}):
+        figure.savefig(out, metadata={"Date": None} if out.suffix == ".svg" else None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("out", type=Path, help="an SVG or PNG file")
+    arguments = parser.parse_args()
+    try:
+        draw(results.load(arguments.results), arguments.out)
+    except (OSError, TypeError, ValueError) as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
