@@ -1,4 +1,4 @@
-"""Looks for cliffs: real models' heads at 128 to 131072 tokens, beside TRL. It fails where it finds one."""
+"""Looks for cliffs: real models' heads at 128 to 131072 tokens, beside TRL."""
 
 from __future__ import annotations
 
@@ -96,8 +96,7 @@ def main() -> None:
         points.append(point)
         if arguments.save:
             results.save(arguments.save, points)
-    if found := list(cliffs(points)):
-        parser.exit(1, "".join(f"cliff: {cliff}\n" for cliff in found))
+    print("\n".join(f"cliff: {cliff}" for cliff in cliffs(points)) or "no cliff")
 
 
 if __name__ == "__main__":

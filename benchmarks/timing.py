@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import random
 import statistics
@@ -28,12 +29,16 @@ def peak_gib(step: Step) -> float:
 
 def _mean_ms(step: Step, repeats: int, lead_in: bool = True) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    for _ in range(math.ceil(repeats / 2) if lead_in else 0):
-        step()
-    start.record()
-    for _ in range(repeats):
-        step()
-    end.record()
+    gc.disable()  # As timeit does: a full collection takes as long as a burst, whoever made the garbage.
+    try:
+        for _ in range(math.ceil(repeats / 2) if lead_in else 0):
+            step()
+        start.record()
+        for _ in range(repeats):
+            step()
+        end.record()
+    finally:
+        gc.enable()
     end.synchronize()
     return start.elapsed_time(end) / repeats
 

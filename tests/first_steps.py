@@ -67,6 +67,23 @@ def take_steps(kernels, sizes, model, common, scores, cross_entropy, jsd, tokens
         finish(kernels.linear_jsd(*head, *teacher, reduction=reduction, **linear, **jsd), "loss")
 
 
+def with_out_dtype():
+    """As on a GPU, where the token count chooses between our GEMMs and torch's."""
+    mm, addmm = torch.mm, torch.addmm
+    torch.mm = lambda a, b, out=None, out_dtype=None: mm(a.float(), b.float()) if out is None else out.zero_()
+    torch.addmm = lambda total, a, b, out_dtype=None, **options: addmm(total, a.float(), b.float(), **options)
+
+
+def tall_step(kernels):
+    """In several spans of rows, and then into a buffer."""
+    hidden, weight = (
+        torch.ones(rows, 64, dtype=torch.bfloat16, device=DEVICE).requires_grad_() for rows in (900, 4096)
+    )
+    labels = torch.zeros(900, dtype=torch.int64, device=DEVICE)
+    for options in ({"memory_budget": 200_000}, {"weight_grad": torch.zeros(4096, 64, device=DEVICE)}):
+        kernels.linear_logprobs(hidden, weight, labels, **options).logprobs.sum().backward()
+
+
 def main():
     asked, report, do_compile = {}, {}, triton.JITFunction._do_compile
 
@@ -77,8 +94,13 @@ def main():
     triton.JITFunction._do_compile = record
     if not ON_GPU:
         ahead_of_time.compile_instead_of_launching(*ahead_of_time.TARGETS["sm90"])
+        with_out_dtype()
         _loaded.expects_triton, _warm_up._difference = lambda: True, lambda *_: None
     loaded = loss_head_adapters.load(strict=True, warm_up=False)
+    loaded.warm_up(64, 4096, torch.bfloat16, functions=["linear_logprobs"])
+    warm = len(asked)
+    tall_step(loaded.kernels)
+    report["one function"] = {"warm-up": warm, "steps": list(asked)[warm:]}
     for name, (sizes, model, *keywords) in MODELS.items():
         before = len(asked)
         loaded.warm_up(*sizes, **model, **{key: value for group in keywords for key, value in group.items()})

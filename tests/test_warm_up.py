@@ -129,9 +129,9 @@ def test_a_models_warm_up_checks_its_own_kernels_and_rebinds_the_functions(tmp_p
     """Only a softcap reaches this fault, so `load`'s own check would pass."""
     line = "    tl.assume(width > 0)\n"
     edit = ("_triton/projection.py", line, f"{line}    tl.static_assert(squash is None)\n")
-    snapshot, before = snapshot_with(tmp_path, edit), random_states()
+    snapshot = snapshot_with(tmp_path, edit)
     loaded = load(snapshot=snapshot, warm_up=False)
-    function = loaded.kernels.linear_cross_entropy
+    function, before = loaded.kernels.linear_cross_entropy, random_states()
     loaded.warm_up(**SMALL, functions=["linear_cross_entropy"], temperature=0.01, z_loss=1e-4, bias=True)
     assert (loaded.backend, random_states()) == ("triton", before)
 

@@ -67,6 +67,7 @@ class Call(NamedTuple):
     options: Mapping[str, Any]
     budgets: tuple[float, ...] = (math.inf,)
     sliced: bool = False  # The logits start a row into their memory.
+    narrowed: bool = False  # To a few columns, so that blocks of one tile are few.
 
 
 class Rehearsal(NamedTuple):
@@ -119,6 +120,8 @@ def _calls_of(function: str, model: Model, differentiate: tuple[str, ...], optio
         # A mean that cannot take token chunks runs as a per-token loss does.
         per_token = {**options, "reduction": "none", "num_items_in_batch": None}
         trained = [Call(function, ("loss",), options, budgets), Call(function, ("loss",), per_token, budgets[2:])]
+    if function == "linear_logprobs" and not model.frozen:  # A very long batch sums dW over several spans of rows.
+        trained.append(trained[0]._replace(budgets=(0,), narrowed=True))
     calls = [*trained, Call(function, (), options, budgets)]
     if function == "token_logprobs" and model.padded_vocab_size * model.dtype.itemsize % 16:
         calls += [call._replace(sliced=True) for call in calls]  # Triton compiles for each alignment.
@@ -173,7 +176,9 @@ class Inputs:
     def arguments(self, call: Call) -> tuple[list[Tensor], dict[str, Any], dict[str, Tensor]]:
         """Positional arguments, keywords, and the leaves among them that get a gradient."""
         model, trains = self.model, bool(call.differentiated)
-        keywords: dict[str, Any] = {"vocab_size": model.vocab_size}
+        vocab = min(model.vocab_size, 256 + model.vocab_size % 256) if call.narrowed else model.vocab_size
+        keywords: dict[str, Any] = {"vocab_size": vocab}
+        columns = self.columns % vocab
         leaves: dict[str, Tensor] = {}
 
         def leaf(name: str, values: Tensor, learns: bool = True) -> Tensor:
@@ -192,7 +197,7 @@ class Inputs:
             return [*positional, *self.teacher[:2]], keywords, leaves
         if call.function.endswith("logprobs"):
             widths = {"ids": model.ids, "support": model.support}
-            keywords |= {name: self.columns[:, :width].contiguous() for name, width in widths.items() if width}
+            keywords |= {name: columns[:, :width].contiguous() for name, width in widths.items() if width}
         ignore_index = call.options.get("ignore_index", -100)
-        labels = torch.where(self.scored, self.columns[:, 0], ignore_index if isinstance(ignore_index, int) else -100)
+        labels = torch.where(self.scored, columns[:, 0], ignore_index if isinstance(ignore_index, int) else -100)
         return [*positional, labels if trains else labels.int()], keywords, leaves

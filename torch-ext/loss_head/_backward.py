@@ -13,10 +13,12 @@ from torch import Tensor
 from ._head import Head, HeadGradients, columns_of
 from ._hidden_gradient import HiddenGradient
 from ._picks import Picked
-from ._plan import Strategy
+from ._plan import MIB, Strategy
 from ._primitives import Kept, Picks, Skipping, Terms, Upstream, WeightRows
 from ._table import Row
 from ._terms import fp16_unit
+
+_REUSED_BYTES = 64 * MIB
 
 
 def scale_formed(head: Head, grad_sum: Tensor, out: HeadGradients) -> Tensor | None:
@@ -73,16 +75,25 @@ def run_backward(
         scale, picked = scale[order], None if picked is None else picked.of(order)
         terms = terms if is_all_kept else terms.of(order)
 
+    strip = head.strip(rows) if _reuses_states(head) else None
+
     def dense(scratch: Tensor, block_rows: slice, block_cols: slice) -> Tensor:
         if ready is not None and (block_rows, block_cols) == (rows, cols):
             return ready
         gradient = head.exps_in(scratch, block_rows, block_cols).view(head.hidden.dtype)
-        head.backend.project_gradient(columns_of(head.strip(block_rows), block_cols), terms.of(block_rows), gradient)
+        block = columns_of(strip or head.strip(block_rows), block_cols)
+        head.backend.project_gradient(block, terms.of(block_rows), gradient)
         return gradient
 
     grad_hidden = HiddenGradient(head, scale)
     _multiply_blocks(head, dense, None if picked is None else picked.over(scale), scale, grad_hidden, out)
     return grad_hidden.result()
+
+
+def _reuses_states(head: Head) -> bool:
+    """Whether the copies of the hidden states serve all column blocks. Long ones are made anew, one at a time."""
+    is_one_span = head.tokens.active <= head.plan.rows and head.plan.cols < head.shard.columns
+    return is_one_span and head.tokens.active * head.job.width * head.job.itemsize <= _REUSED_BYTES
 
 
 def _skips_rows(head: Head, out: HeadGradients) -> bool:
@@ -139,6 +150,9 @@ def _multiply_blocks(
     The kept block comes first, and its memory then serves the others.
     """
     scratch = head.stash if head.plan.strategy is Strategy.KEEP else head.new_scratch()
+    states = None
+    if out.weight is not None and _reuses_states(head):
+        states = head.scaled_states(scale, slice(0, head.tokens.active))
     for cols in reversed(head.col_spans):
         weight_out = weight_sum = None if out.weight is None else out.weight[cols]
         if weight_out is not None and weight_out.dtype != torch.float32 and len(head.row_spans) > 1:
@@ -150,7 +164,7 @@ def _multiply_blocks(
                 head.backend.put_picks(gradient, picked.columns[rows], picked.entries[rows], cols.start)
             if grad_hidden is not None:
                 grad_hidden.add_block(gradient, rows, cols)
-            head.add_head_gradients(sums, gradient, scale[rows], rows)
+            head.add_head_gradients(sums, gradient, scale[rows], rows, states)
         if weight_out is not None and weight_sum is not None and weight_sum is not weight_out:
             weight_out.copy_(weight_sum)
 

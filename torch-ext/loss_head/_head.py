@@ -24,6 +24,13 @@ class HeadGradients(NamedTuple):
     accumulates: bool = False  # dW is added to what `weight` holds
 
 
+class ScaledStates(NamedTuple):
+    """dW's right operand: `scale * X = factor * values`."""
+
+    values: Tensor
+    factor: Tensor | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Head:
     hidden: Tensor  # [all tokens, H], contiguous
@@ -91,8 +98,7 @@ class Head:
     def exps_in(self, scratch: Tensor, rows: slice, cols: slice) -> Tensor:
         """The start of `scratch`, viewed as a block of exponentials."""
         height, width = rows.stop - rows.start, cols.stop - cols.start
-        flat = scratch[: height * col_pitch(width) * self.job.itemsize]
-        return flat.view(exponentials_dtype(self.hidden.dtype)).view(height, -1)[:, :width]
+        return scratch.view(exponentials_dtype(self.hidden.dtype)).as_strided((height, width), (col_pitch(width), 1))
 
     def summed_rows(self) -> Tensor:
         """The stash as the frozen plan's E @ W."""
@@ -141,18 +147,24 @@ class Head:
         self.backend.exps_to_gradient(exps, self.targets[rows] - cols.start, lift, terms, gradient, self.plan.workspace)
         return gradient
 
-    def add_head_gradients(self, sums: HeadGradients, gradient: Tensor, scale: Tensor, rows: slice) -> None:
+    def add_head_gradients(
+        self, sums: HeadGradients, gradient: Tensor, scale: Tensor, rows: slice, states: ScaledStates | None = None
+    ) -> None:
         """dW = dZᵀ @ (scale * X) for one block; dbias is the same with X = 1. The first row span starts the sums."""
         if sums.bias is not None:
             factor = self._fp16_factor(scale, None)
             column = (scale if factor is None else scale / factor).to(gradient.dtype)
             self.backend.multiply(sums.bias[:, None], gradient.T, column[:, None], add=rows.start > 0, factor=factor)
         if sums.weight is not None:
-            factor, add = self._fp16_factor(scale, rows), rows.start > 0 or sums.accumulates
-            scaled = self.hidden.new_empty(rows.stop - rows.start, self.job.width)
-            scale = scale if factor is None else scale / factor
-            self.backend.scale_rows(self.hidden, scale, scaled, gather=self.tokens.listing[0, rows])
+            (scaled, factor), add = states or self.scaled_states(scale, rows), rows.start > 0 or sums.accumulates
             self.backend.multiply(sums.weight, gradient.T, scaled, add=add, factor=factor, count=self.live_count(rows))
+
+    def scaled_states(self, scale: Tensor, rows: slice) -> ScaledStates:
+        factor = self._fp16_factor(scale, rows)
+        scaled = self.hidden.new_empty(rows.stop - rows.start, self.job.width)
+        scale = scale if factor is None else scale / factor
+        self.backend.scale_rows(self.hidden, scale, scaled, gather=self.tokens.listing[0, rows])
+        return ScaledStates(scaled, factor)
 
     def _fp16_factor(self, scale: Tensor, rows: slice | None) -> Tensor | None:
         """A power of two that brings `scale * hidden[rows]`, or `scale` alone, into fp16's range."""
@@ -165,6 +177,8 @@ class Head:
 
 
 def columns_of(strip: Block, cols: slice) -> Block:
+    if cols.stop - cols.start == strip.weight.shape[0]:
+        return strip
     return strip._replace(
         weight=strip.weight[cols], bias=None if strip.bias is None else strip.bias[cols], first=cols.start
     )

@@ -27,7 +27,7 @@ class Operands(NamedTuple):
     def prepared(self, columns: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """As `Head` holds them."""
         bias = None if self.bias is None else self.bias[:columns].float().contiguous()
-        return self.hidden.contiguous(), self.weight[:columns], bias
+        return self.hidden.contiguous(), self.weight if columns == self.weight.shape[0] else self.weight[:columns], bias
 
 
 def gathered_output(hidden: Tensor, settings: Any) -> Tensor:

@@ -63,7 +63,8 @@ def gemm_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         dtype = torch.get_autocast_dtype(device_type)
     else:
         dtype = torch.promote_types(hidden.dtype, weight.dtype)
-    return hidden.to(dtype).reshape(-1, hidden.shape[-1]), weight.to(dtype)
+    hidden, weight = (operand if operand.dtype == dtype else operand.to(dtype) for operand in (hidden, weight))
+    return hidden if hidden.ndim == 2 else hidden.reshape(-1, hidden.shape[-1]), weight
 
 
 def given_divisor(count: float | Tensor | None, reduction: str, device: torch.device) -> float | Tensor | None:

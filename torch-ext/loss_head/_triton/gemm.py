@@ -28,6 +28,7 @@ class TileConstants(NamedTuple):
     group: tl.constexpr
     parts: tl.constexpr
     descriptors: tl.constexpr
+    swapped: tl.constexpr
     flatten: tl.constexpr
     tf32: tl.constexpr
     # An operand lies across when its rows in memory run along the result, rather than along the sum.
@@ -39,8 +40,8 @@ class TileConstants(NamedTuple):
 def constants_of(
     tile: Tile, flatten: bool, tf32: bool = False, left_across: bool = False, right_across: bool = False
 ) -> TileConstants:
-    shape = tile.rows, tile.cols, tile.depth, tile.group, tile.parts, tile.descriptors
-    return TileConstants(*map(constant, (*shape, flatten, tf32, left_across, right_across)))
+    shape = tile.rows, tile.cols, tile.depth, tile.group, tile.parts, tile.descriptors, tile.swapped
+    return TileConstants(*map(constant, (*shape, flatten, tf32, left_across or tile.swapped, right_across)))
 
 
 def schedule(tile: Tile, rows: int, cols: int, depth: int, device: torch.device) -> tuple[int, list[slice]]:
@@ -104,12 +105,12 @@ def main_loop(
 ) -> tl.tensor:
     """A tile of `[rows, depth] @ [cols, depth].T`, in FP32."""
     rows, cols, depth = sizes
-    total = tl.zeros((TILE.rows, TILE.cols), tl.float32)
+    total = tl.zeros((TILE.cols, TILE.rows) if TILE.swapped else (TILE.rows, TILE.cols), tl.float32)
     for start in range(0, depth, TILE.depth):
         x = _load_tile(left, strides.left, row, rows, start, depth, TILE.rows, TILE.left_across, TILE)
         w = _load_tile(right, strides.right, col, cols, start, depth, TILE.cols, TILE.right_across, TILE)
-        total = add_dot(total, x, w.T, TILE.tf32)
-    return total
+        total = add_dot(total, w, x.T, TILE.tf32) if TILE.swapped else add_dot(total, x, w.T, TILE.tf32)
+    return total.T if TILE.swapped else total
 
 
 class Strides(NamedTuple):

@@ -12,11 +12,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._primitives import Block
-from .._table import round_up
+from .._table import round_up, token_pitch
 from .gemm import Strides, constants_of, locate, main_loop, on_device, schedule
 from .intrinsics import narrow, opaque
 from .numerics import to_levels
-from .tiles import choose_tile, fits_descriptor, launch
+from .tiles import choose_tile, fits_descriptor, launch, tf32_allowed
 
 
 class Place(NamedTuple):
@@ -82,15 +82,14 @@ def project_kernel(
     if tripped is not None and TILE.descriptors:
         # Usually no flag is set, and a persistent program would take 0.1 ms to find that out tile by tile.
         stop = tl.where(_any_flag(tripped, row_tiles), stop, 0)
+    sizes = tl.cdiv(rows, 16) * 16 if TILE.swapped else rows, cols, width
     # A counter of its own unties the epilogue from the next tile's loads, which can then start before it.
     finished = start - step
     for tile in tl.range(start, stop, step, flatten=TILE.flatten):
         row_tile, col_tile = locate(tile, row_tiles, col_tiles, TILE.group)
         finished += step
         if True if tripped is None else tl.load(tripped + row_tile) != 0:
-            raw = main_loop(
-                hidden, weight, strides, (rows, cols, width), row_tile * TILE.rows, col_tile * TILE.cols, TILE
-            )
+            raw = main_loop(hidden, weight, strides, sizes, row_tile * TILE.rows, col_tile * TILE.cols, TILE)
 
             row_tile, col_tile = locate(finished, row_tiles, col_tiles, TILE.group)
             row, col = row_tile * TILE.rows, col_tile * TILE.cols
@@ -107,12 +106,12 @@ def project_kernel(
             EPILOGUE(to_levels(opaque(raw), squash), place, out, gain, squash, state, TILE)
 
 
-def _tf32_allowed(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.version.hip:
-        return False
-    # From torch 2.9, reading allow_tf32 raises once fp32_precision has been set.
-    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
-    return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"
+def _transposed(hidden: Tensor) -> Tensor:
+    """With zeros up to a whole number of wide loads."""
+    rows, width = hidden.shape
+    padded = hidden.new_zeros(width, token_pitch(rows)).T
+    padded[:rows] = hidden
+    return padded[:rows]
 
 
 def _aligned(hidden: Tensor) -> Tensor:
@@ -127,7 +126,8 @@ class Projection:
     """A block's operands as the kernel takes them. `out` is where an epilogue stores its tiles."""
 
     def __init__(self, block: Block, out: Tensor | None) -> None:
-        tile, hidden, weight = choose_tile(block.weight), _aligned(block.hidden), block.weight
+        tile, weight = choose_tile(block.weight), block.weight
+        hidden = _transposed(block.hidden) if tile.swapped else _aligned(block.hidden)
         (rows, width), cols, device = hidden.shape, weight.shape[0], weight.device
         operands: tuple[Any, Any, Any] = (hidden, weight, out)
         if tile.descriptors:
@@ -140,7 +140,7 @@ class Projection:
             )
             strides = Strides()
         else:
-            strides = Strides((hidden.stride(0), 1), weight.stride(), (0 if out is None else out.stride(0), 1))
+            strides = Strides(hidden.stride(), weight.stride(), (0 if out is None else out.stride(0), 1))
         count = on_device(block.device_count, block.first_row + rows, device)
         self._operands = (
             *operands,
@@ -154,7 +154,7 @@ class Projection:
             block.first_row,
         )
         self._tile, self._width, self._transform = tile, width, block.transform
-        self._tf32 = weight.dtype == torch.float32 and _tf32_allowed(device)
+        self._tf32 = weight.dtype == torch.float32 and tf32_allowed(device)
         self._programs, self._launches = schedule(tile, rows, cols, width, device)
 
     def run(self, epilogue: Any, state: Any, tripped: Tensor | None = None) -> None:

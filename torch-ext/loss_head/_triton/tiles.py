@@ -23,6 +23,9 @@ class Tile(NamedTuple):
     parts: int = 1  # column slices in which a tile is stored: 1, 2 or 4
     # Tensor descriptors, and one persistent program per multiprocessor. Otherwise pointers, and a program per tile.
     descriptors: bool = False
+    # Without tensor cores, a warp's lanes read along the right operand's columns, which must be contiguous or they all
+    # hit one bank of shared memory. So the tile is computed transposed, from a transposed copy of the hidden states.
+    swapped: bool = False
 
 
 HOPPER = Tile(128, 256, 64, warps=8, stages=3, group=16, parts=2, descriptors=True)
@@ -30,7 +33,8 @@ HOPPER_PRODUCT = Tile(128, 256, 64, warps=8, stages=4, group=4, descriptors=True
 # Within the 99 KiB of shared memory of the smallest NVIDIA GPUs, and the 64 KiB of AMD's.
 PORTABLE = Tile(128, 128, 64, warps=8, stages=3)
 PORTABLE_AMD = Tile(128, 128, 32, warps=8, stages=2)
-FP32 = Tile(64, 128, 16, warps=4, stages=2)
+TF32 = Tile(64, 128, 16, warps=4, stages=2)
+FP32 = Tile(64, 128, 32, warps=4, stages=3, swapped=True)
 
 
 def rows_per_program(on_gpu: int) -> int:
@@ -59,11 +63,19 @@ def fits_descriptor(matrix: Tensor) -> bool:
     return step == 1 and pitch >= matrix.shape[1] and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0
 
 
+def tf32_allowed(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    # From torch 2.9, reading allow_tf32 raises once fp32_precision has been set.
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"
+
+
 def choose_tile(weight: Tensor) -> Tile:
     """The head alone decides, so that a token's sums have the same order in any batch."""
     family = processor(weight.device).family
     if weight.dtype == torch.float32:
-        return FP32
+        return TF32 if tf32_allowed(weight.device) else FP32
     if family == "hopper" and fits_descriptor(weight):
         return HOPPER
     return PORTABLE_AMD if family == "amd" else PORTABLE

@@ -1,0 +1,27 @@
+"""The committed figures, and what reads them."""
+
+from pathlib import Path
+
+import pytest
+
+import results
+import sweep
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def point(tokens, ms, trl_ms=1e3, gib=1.0, head="gpt2"):
+    return results.Point(head, "bfloat16", "logprobs", tokens, ms, trl_ms, gib, trl_gib=1.0, allowed_gib=1.4)
+
+
+@pytest.mark.parametrize(
+    ("points", "found"),
+    [
+        ([point(100, 1.0), point(1000, 10.9), point(1000, 20.0, head="gemma")], []),
+        ([point(100, 1.0), point(1000, 11.2)], ["11.2 times the time of 100 tokens"]),
+        ([point(100, 3.0, trl_ms=2.0)], ["1.50 of TRL's time"]),
+        ([point(100, 1.0, gib=1.45)], ["1.45 GiB; TRL takes 1.00, 1.40 is allowed"]),
+    ],
+)
+def test_the_sweep_names_each_cliff(points, found):
+    assert [cliff.partition(": ")[2] for cliff in sweep.cliffs(points)] == found
