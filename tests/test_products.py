@@ -7,7 +7,7 @@ from harness import BF16, DEVICE, FP16, FP32, randn, relative_error
 
 products = pytest.importorskip("loss_head._triton.products")
 ON_GPU = DEVICE.type != "cpu"
-TOKENS, WIDTH, VOCAB = (2309, 1288, 5001) if ON_GPU else (131, 264, 203)
+TOKENS, WIDTH, VOCAB = (2309, 1288, 5001) if ON_GPU else (131, 272, 203)
 ERROR = {BF16: 2.5e-3, FP16: 4e-4, FP32: 2e-5}
 
 

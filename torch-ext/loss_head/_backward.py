@@ -47,8 +47,8 @@ def run_backward(
         spent.fill_(1)
         return _from_picks_alone(head, picked, out)
 
-    largest = None if picked is None else picked.largest
     if head.plan.strategy is Strategy.FROZEN and upstream.is_row_scale:
+        largest = None if picked is None else picked.largest
         terms, scale = head.backend.row_scale_terms(head.table, upstream, head.transform, largest)
         assert terms.target is not None
         plus = WeightRows(terms.target[:, None], head.weight, head.targets[: len(scale), None])
@@ -56,17 +56,22 @@ def run_backward(
             plus = WeightRows(picked.over(scale).entries, head.weight, picked.columns)
         return HiddenGradient(head, scale, head.summed_rows(), plus).result()
 
-    col_spans, kept = head.col_spans, None
-    rows, cols = slice(0, min(head.plan.rows, head.tokens.active)), col_spans[-1]
+    return _from_blocks(head, upstream, picked, all_picks, out, spent)
+
+
+def _from_blocks(
+    head: Head, upstream: Upstream, picked: Picked | None, all_picks: Picks | None, out: HeadGradients, spent: Tensor
+) -> Tensor | None:
+    """The kept block becomes dZ where it lies, and the others are projected again."""
+    rows, cols = slice(0, min(head.plan.rows, head.tokens.active)), head.col_spans[-1]
+    kept, largest = None, None if picked is None else picked.largest
     # Under a softcap E is no plain exponential, so its logarithm does not give the entropy's gradient.
     if head.plan.strategy is Strategy.KEEP and not spent and not (head.job.softcapped and upstream.entropy is not None):
         kept = Kept(head.exps_in(head.stash, rows, cols), head.targets, cols.start)
     reach = head.unpicked_reach(slice(0, head.tokens.active), all_picks, head.tokens.targets, head.shard.vocab)
     terms, scale = head.terms(head.table, upstream, kept, largest, reach)
-    is_all_kept, skips = (
-        kept is not None and rows.stop == head.tokens.active and cols.start == 0,
-        _skips_rows(head, out),
-    )
+    is_all_kept = kept is not None and rows.stop == head.tokens.active and cols.start == 0
+    skips = _skips_rows(head, out)
     if not is_all_kept or terms.linear is not None or skips:
         spent.fill_(1)
     ready = None if kept is None else _kept_gradient(head, kept.exps, rows, cols, terms)

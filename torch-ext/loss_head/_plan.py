@@ -17,7 +17,7 @@ TILE_COLS = 256
 # A backend keeps one set of totals for at least this many columns.
 NARROWEST_TILE = 128
 
-# Bounds the copy of a block's hidden states that dropping ignored rows makes, where nothing asks for taller blocks.
+# Bounds the copies of a block's hidden states, where nothing asks for taller blocks. For 16 bits; FP32 gets half.
 _MAX_ROWS = 16384
 
 
@@ -172,7 +172,7 @@ def choose_plan(job: Job, total: int, scored: int, parallel_tiles: int) -> Plan:
         # Every column block revisits dX and every row span dW, so blocks are near square, a little taller than wide.
         limit = max(limit, min(2 * math.isqrt(entries), entries // TILE_COLS))
     if strategy in (Strategy.STATISTICS, Strategy.FROZEN):
-        limit = min(limit, _MAX_ROWS)
+        limit = min(limit, _MAX_ROWS * 2 // job.itemsize)
     rows = even_rows(max(tokens, 1), limit)
     workspace = budget if strategy is Strategy.STATISTICS else workspace_of(budget)
     return Plan(strategy, rows, _block_cols(rows, job.vocab, entries, parallel_tiles), workspace)
