@@ -104,7 +104,9 @@ def test_1000_lengths_compile_nothing_and_hold_nothing(monkeypatch):
         operands = hidden, inputs["weight"], labels
         loss = loss_head.linear_cross_entropy(*operands, memory_budget=budget).loss
         loss = loss + loss_head.linear_logprobs(*operands, memory_budget=budget).logprobs[::2].mean()
-        return all(grad.isfinite().all() for grad in torch.autograd.grad(loss, operands[:2]))
+        # Autograd's own thread may let go of the gradients a moment after they are returned.
+        with torch.autograd.set_multithreading_enabled(False):
+            return all(grad.isfinite().all() for grad in torch.autograd.grad(loss, operands[:2]))
 
     assert step(300)
     assert step(700, 12_000_000)
