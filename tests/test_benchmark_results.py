@@ -25,3 +25,18 @@ def point(tokens, ms, trl_ms=1e3, gib=1.0, head="gpt2"):
 )
 def test_the_sweep_names_each_cliff(points, found):
     assert [cliff.partition(": ")[2] for cliff in sweep.cliffs(points)] == found
+
+
+def test_the_readme_and_the_chart_show_the_committed_results(tmp_path):
+    chart = pytest.importorskip("chart", exc_type=ImportError)
+    saved = results.load(ROOT / "benchmarks/figures/race.json")
+    chart.draw(saved, tmp_path / "chart.svg")
+    for drawing in (tmp_path / "chart.svg", ROOT / "docs/chart.svg"):
+        assert results.describe(saved) in drawing.read_text()
+    readme = (ROOT / "README.md").read_text()
+    for job in chart.PANELS:
+        times = [
+            min(row["of_floor"] for row in saved["rows"] if row["job"] == job and row["name"].startswith(family))
+            for family in ("loss-head", "TRL", "Liger", "torch.compile")
+        ]
+        assert "| **{:.2f}** | {:.2f} | {:.2f} | {:.2f} |".format(*times) in readme
