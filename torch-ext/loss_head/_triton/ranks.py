@@ -87,7 +87,7 @@ def raise_ref_kernel(
     rise = (peak - tl.load(table + REF * table_pitch, exists, 0.0)) * gain
     unsafe = rise > SAFE_BITS
     if tl.max(unsafe.to(tl.int32)) != 0:
-        decay = tl.exp2(_FIRST_BITS - rise)[:, None]
+        decay = tl.exp2(_FIRST_BITS.value - rise)[:, None]  # The interpreter would make the result a constant.
         for start in range(0, cols, COLS):
             columns = start + tl.arange(0, COLS)[None, :]
             addresses, mask = (
