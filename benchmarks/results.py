@@ -40,9 +40,9 @@ class Point(NamedTuple):
     allowed_gib: float
 
 
-def setting() -> dict[str, Any]:
+def setting(peers: Sequence[str] = ("trl", "liger-kernel")) -> dict[str, Any]:
     versions = {}
-    for package in ("torch", "triton", "trl", "liger-kernel"):
+    for package in ("torch", "triton", *peers):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return {"card": torch.cuda.get_device_name(), "versions": versions}

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import importlib.metadata
 import math
 import os
 from collections.abc import Callable
@@ -20,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import jobs
+import results
 import timing
 from loss_head_adapters import megatron_output_processor, patch_megatron
 
@@ -114,8 +114,7 @@ def race(arguments: argparse.Namespace) -> None:
     floor_name, floor = jobs.floor(jobs.Job("", "logprobs"), operands)
     times = timing.median_ms({floor_name: floor} | steps, arguments.rounds, agree=largest)
     if rank == 0:
-        versions = (f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "megatron-core"))
-        print(f"{torch.cuda.get_device_name()}, {', '.join(versions)}, bf16")
+        print(f"{results.describe(results.setting(['megatron-core']))}, bf16")
         links = "no communication, unchecked" if arguments.share_of else dist.get_backend()
         print(f"TP {ranks} ({links}), {tokens} x {arguments.width} x {len(weight)} on each rank")
         print(f"  {'':30}{'ms':>9}{'x floor':>9}{'GiB':>9}{'differs':>9}")

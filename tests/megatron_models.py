@@ -19,6 +19,19 @@ def add_product(inputs, grad_outputs, main_grad):
     main_grad += grad_outputs.float().T @ inputs.float()
 
 
+def allow_sequence_parallel_norms():
+    """Megatron refuses torch's LayerNorm under sequence parallelism. Marked as below, its gradients are summed."""
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    def layer_norm(_, config, hidden_size, eps=1e-5, **__):
+        norm = torch.nn.LayerNorm(hidden_size, eps, dtype=config.params_dtype)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm
+
+    WrappedTorchNorm.__new__ = layer_norm
+
+
 def gather_only_when_awaited():
     """A tiny gather would finish in time for a head that did not wait. Also, gloo cannot coalesce GPU tensors."""
     from megatron.core.distributed import param_and_grad_buffer as buffers
@@ -45,7 +58,7 @@ def start():
         megatron_setting.run_without_a_gpu()
     from megatron.core import parallel_state, tensor_parallel
 
-    megatron_setting.allow_sequence_parallel_norms()
+    allow_sequence_parallel_norms()
     from megatron.core.transformer import multi_token_prediction
 
     # In 0.21 this check raises without Transformer Engine.
