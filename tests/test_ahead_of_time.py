@@ -1,5 +1,7 @@
-"""Every kernel compiles for each GPU family, within its shared memory."""
+"""Every kernel compiles for each GPU family, within its shared memory, and is cached by all that it depends on."""
 
+import ast
+import importlib
 import json
 import subprocess
 import sys
@@ -29,3 +31,20 @@ def test_kernels_compile(target):
         assert len(tuned) >= 5
         assert [kernel for kernel in tuned if not kernel["overlaps_mmas"]] == []
         assert [kernel for kernel in tuned if kernel["common"] and kernel["spilled"] > 64] == []
+
+
+def test_a_changed_constant_changes_the_cache_key():
+    """Revisions share a user's Triton cache, whose key has only the constants that a kernel's body names directly."""
+    unseen, functions = [], 0
+    for path in Path(importlib.import_module("loss_head._triton").__file__).parent.glob("[!_]*.py"):
+        scope = vars(importlib.import_module(f"loss_head._triton.{path.stem}"))
+        ours = {name for name, value in scope.items() if getattr(value, "__name__", "").startswith("loss_head.")}
+        for function in ast.parse(path.read_text()).body:
+            if any("triton.jit" in ast.unparse(line) for line in getattr(function, "decorator_list", ())):
+                functions += 1
+                attributes = [node for node in ast.walk(function) if isinstance(node, ast.Attribute)]
+                hidden = [node for node in attributes if ast.unparse(node.value) in ours]
+                hidden += [node for node in function.args.defaults if not isinstance(node, ast.Constant)]
+                unseen += [(function.name, ast.unparse(node)) for node in hidden]
+    assert functions > 50
+    assert unseen == []

@@ -17,11 +17,10 @@ from .. import _terms
 from .._plan import col_pitch
 from .._primitives import Block, Levels, student_share
 from .._table import Wanted
-from . import layout as row
 from .divergence_terms import FORWARD_KL, MIXTURE, REVERSE_KL, divergence_terms
 from .gemm import column_parts
 from .intrinsics import narrow, opaque
-from .layout import IGNORED
+from .layout import DIVERGENCE, ENTROPY, FORMED_SCALE, IGNORED
 from .merge import new_sinks, store_partials
 from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, split_columns, times_slope
 from .projection import Projection, store_part
@@ -215,9 +214,9 @@ def divergence_kernel(
         tl.store(sums + numbers + 2 * sums_pitch, ahead, scored)
     else:
         table += numbers
-        tl.store(table + row.DIVERGENCE * table_pitch, tl.where(divergence < 0, 0.0, divergence), scored)
-        tl.store(table + row.ENTROPY * table_pitch, log1p(student.rest) + student.moment * student.top_prob, scored)
-        tl.store(table + row.FORMED_SCALE * table_pitch, unit * factor, scored)
+        tl.store(table + DIVERGENCE * table_pitch, tl.where(divergence < 0, 0.0, divergence), scored)
+        tl.store(table + ENTROPY * table_pitch, log1p(student.rest) + student.moment * student.top_prob, scored)
+        tl.store(table + FORMED_SCALE * table_pitch, unit * factor, scored)
 
 
 def _projected(model: Levels) -> _Projected:

@@ -1,4 +1,8 @@
-"""The per-token table's rows and flags, as constants that a kernel can read."""
+"""The per-token table's rows and flags, as constants that a kernel can read.
+
+Import them by name. Triton's cache key misses a constant that is an attribute or a default argument, and another
+revision's kernel would then be taken from the cache.
+"""
 
 from __future__ import annotations
 

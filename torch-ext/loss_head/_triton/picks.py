@@ -14,10 +14,21 @@ import triton.language as tl
 from torch import Tensor
 
 from .._primitives import Logits, Picks, Scored, Terms, Upstream
-from . import layout as row
 from .gradients import others_gradient
 from .intrinsics import narrow
-from .layout import INVALID, LABEL_SLOT, NO_COLUMN, SUPPORT_SLOT
+from .layout import (
+    INVALID,
+    LABEL_SLOT,
+    LOGPROBS,
+    MASS,
+    NO_COLUMN,
+    PICKS_PEAK,
+    PICKS_REST,
+    SUPPORT_SLOT,
+    TAIL,
+    TARGET,
+    TOP,
+)
 from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, times_slope, to_levels
 from .scores import normaliser
 from .strided import row_addresses, rows_of
@@ -98,13 +109,13 @@ def score_picks_kernel(
         plain = rest
     else:
         # The label's score comes from `plain`, as in `finish`. Only a pick at the peak needs more digits.
-        base, mass = tl.maximum(tl.load(table + row.TOP * pitch), LOWEST), tl.load(table + row.MASS * pitch)
-        level = tl.load(table + row.TARGET * pitch)
+        base, mass = tl.maximum(tl.load(table + TOP * pitch), LOWEST), tl.load(table + MASS * pitch)
+        level = tl.load(table + TARGET * pitch)
         peak, plain = normaliser(base, mass, mass - 1.0, level, gain)
-        rest = normaliser(base, mass, beside_top(mass, tl.load(table + row.TAIL * pitch)), level, gain)[1]
+        rest = normaliser(base, mass, beside_top(mass, tl.load(table + TAIL * pitch)), level, gain)[1]
     peak = tl.where(tl.load(targets + numbers) == INVALID, float("nan"), peak)
-    tl.store(table + row.PICKS_PEAK * pitch, peak, exists)
-    tl.store(table + row.PICKS_REST * pitch, rest, exists)
+    tl.store(table + PICKS_PEAK * pitch, peak, exists)
+    tl.store(table + PICKS_REST * pitch, rest, exists)
 
     for start in range(0, count, _COLS):
         places, columns, running = _stretch(picks.columns, numbers, exists, start, count)
@@ -114,7 +125,7 @@ def score_picks_kernel(
             slots = tl.load(picks.slots + places, running, SUPPORT_SLOT)
             tl.store(id_logprobs + numbers * id_count + slots, scores, slots >= 0)
             if SUPPORTED:
-                tl.store(table + row.LOGPROBS * pitch + 0 * slots, scores, slots == LABEL_SLOT)
+                tl.store(table + LOGPROBS * pitch + 0 * slots, scores, slots == LABEL_SLOT)
             places += 1
             running = _run_goes_on(picks, places, (numbers + 1) * count, columns, running)
 
@@ -139,7 +150,7 @@ def picks_gradient_kernel(
     numbers, exists = _token_numbers(tokens)
     entries, largest_out, total_out = out
     table += numbers
-    peak, rest = tl.load(table + row.PICKS_PEAK * pitch), tl.load(table + row.PICKS_REST * pitch)
+    peak, rest = tl.load(table + PICKS_PEAK * pitch), tl.load(table + PICKS_REST * pitch)
     grad_label = tl.load(upstream.logprobs + numbers)
 
     leading, trailing = tl.zeros((_ROWS, _COLS), tl.float32), tl.zeros((_ROWS, _COLS), tl.float32)

@@ -10,8 +10,31 @@ from torch import Tensor
 
 from .._primitives import Summary, Transform
 from .._table import Wanted
-from . import layout as row
-from .layout import IGNORED, INVALID, WANT_ENTROPY, WANT_MEAN, WANT_SQUARES, WANT_TOP1
+from .layout import (
+    EARLIER,
+    ENTROPY,
+    IGNORED,
+    INVALID,
+    IS_TOP1,
+    LOG_SUM_SQ_PROBS,
+    LOGPROBS,
+    LOGSUMEXP,
+    MEAN_LOGITS,
+    MEAN_LOGPROB,
+    OTHERS_PROB,
+    REF,
+    REF_PROB,
+    TARGET,
+    TARGET_EXCESS,
+    TARGET_PROB,
+    TARGET_SLOPE,
+    TOP_EXCESS,
+    TOP_PROB,
+    WANT_ENTROPY,
+    WANT_MEAN,
+    WANT_SQUARES,
+    WANT_TOP1,
+)
 from .numerics import LOWEST, NEG_INF, UNDERFLOW, log1p, times_slope
 from .tiles import launch
 from .totals import load_totals
@@ -41,7 +64,7 @@ def write_scores(
     """`table` points at each token's own column."""
     scored = target != IGNORED  # The scores of ignored tokens stay at the 0 that the table starts with.
     top, mass, moment, _tail, squares, depth, share = load_totals(table, pitch, exists, WANTED)
-    level = tl.load(table + row.TARGET * pitch, exists & (target != INVALID), float("nan"))
+    level = tl.load(table + TARGET * pitch, exists & (target != INVALID), float("nan"))
 
     base = tl.maximum(top, LOWEST)
     peak, rest = normaliser(base, mass, mass - 1.0, level, gain)
@@ -49,33 +72,33 @@ def write_scores(
     own, lead = tl.exp(own_gap), tl.exp(top_gap)
     norm, log_norm = 1.0 + rest, log1p(rest)
 
-    ref = tl.load(table + row.REF * pitch, exists, 0.0)
+    ref = tl.load(table + REF * pitch, exists, 0.0)
     ref = tl.where(ref == NEG_INF, peak, ref)
-    tl.store(table + row.REF * pitch, ref, exists)
-    tl.store(table + row.LOGPROBS * pitch, own_gap - log_norm, scored)
-    tl.store(table + row.LOGSUMEXP * pitch, peak * gain + log_norm, scored)
-    tl.store(table + row.TARGET_PROB * pitch, own / norm, scored)
-    tl.store(table + row.OTHERS_PROB * pitch, mass * lead / norm, scored)
-    tl.store(table + row.TOP_PROB * pitch, lead / norm, scored)
-    tl.store(table + row.REF_PROB * pitch, tl.exp((ref - peak) * gain) / norm, scored)
+    tl.store(table + REF * pitch, ref, exists)
+    tl.store(table + LOGPROBS * pitch, own_gap - log_norm, scored)
+    tl.store(table + LOGSUMEXP * pitch, peak * gain + log_norm, scored)
+    tl.store(table + TARGET_PROB * pitch, own / norm, scored)
+    tl.store(table + OTHERS_PROB * pitch, mass * lead / norm, scored)
+    tl.store(table + TOP_PROB * pitch, lead / norm, scored)
+    tl.store(table + REF_PROB * pitch, tl.exp((ref - peak) * gain) / norm, scored)
     if squash is not None:
-        tl.store(table + row.TARGET_SLOPE * pitch, times_slope(1.0, level, squash), scored)
+        tl.store(table + TARGET_SLOPE * pitch, times_slope(1.0, level, squash), scored)
     if WANT_ENTROPY & WANTED:
         own_gap, top_gap = tl.maximum(own_gap, -UNDERFLOW), tl.maximum(top_gap, -UNDERFLOW)
         deficit = (lead * (moment - mass * top_gap) - own * own_gap) / norm
-        tl.store(table + row.ENTROPY * pitch, log_norm + deficit, scored)
-        tl.store(table + row.TARGET_EXCESS * pitch, own_gap + deficit, scored)
-        tl.store(table + row.TOP_EXCESS * pitch, top_gap + deficit, scored)
+        tl.store(table + ENTROPY * pitch, log_norm + deficit, scored)
+        tl.store(table + TARGET_EXCESS * pitch, own_gap + deficit, scored)
+        tl.store(table + TOP_EXCESS * pitch, top_gap + deficit, scored)
     if WANT_TOP1 & WANTED:
-        is_top1 = (level >= top) & (level > tl.load(table + row.EARLIER * pitch, exists, 0.0))
-        tl.store(table + row.IS_TOP1 * pitch, is_top1.to(tl.float32), scored)
+        is_top1 = (level >= top) & (level > tl.load(table + EARLIER * pitch, exists, 0.0))
+        tl.store(table + IS_TOP1 * pitch, is_top1.to(tl.float32), scored)
     if WANT_SQUARES & WANTED:
         log_sum_sq = tl.log(own * own + lead * lead * squares) - 2.0 * log_norm
-        tl.store(table + row.LOG_SUM_SQ_PROBS * pitch, log_sum_sq, scored)
+        tl.store(table + LOG_SUM_SQ_PROBS * pitch, log_sum_sq, scored)
     if WANT_MEAN & WANTED:
         mean_gap = depth + tl.where(share > 0, share * (base - peak), 0.0) + (level - peak) * per_column
-        tl.store(table + row.MEAN_LOGITS * pitch, (peak + mean_gap) * gain, scored)
-        tl.store(table + row.MEAN_LOGPROB * pitch, mean_gap * gain - log_norm, scored)
+        tl.store(table + MEAN_LOGITS * pitch, (peak + mean_gap) * gain, scored)
+        tl.store(table + MEAN_LOGPROB * pitch, mean_gap * gain - log_norm, scored)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -115,9 +138,9 @@ def sum_up_kernel(
         numbers = start + tl.arange(0, TOKENS)
         exists = numbers < total
         places = tl.load(listing + numbers, exists, 0)
-        logprobs = tl.load(table + row.LOGPROBS * pitch + numbers, exists, 0.0)
-        entropies = tl.load(table + row.ENTROPY * pitch + numbers, exists, 0.0)
-        is_top1 = tl.load(table + row.IS_TOP1 * pitch + numbers, exists, 0.0) == 1
+        logprobs = tl.load(table + LOGPROBS * pitch + numbers, exists, 0.0)
+        entropies = tl.load(table + ENTROPY * pitch + numbers, exists, 0.0)
+        is_top1 = tl.load(table + IS_TOP1 * pitch + numbers, exists, 0.0) == 1
         scored += (tl.load(listing + pitch + numbers, exists, IGNORED) != IGNORED).to(tl.int32)
         nll, entropy, hits = nll - logprobs, entropy + entropies, hits + is_top1.to(tl.int32)
         tl.store(summary.logprobs + places, logprobs, exists)

@@ -31,15 +31,16 @@ def whole_terms(
     rows: tl.tensor,
     chain: tl.tensor,
     squash: tl.tensor,
-    UNIT_PROB: tl.constexpr = TOP_PROB,
+    ABOUT_REF: tl.constexpr = False,
 ) -> tl.tuple:
     """`ref`, `linear`, `slope` and `target` of `Terms`. `table` points at the tokens' columns.
 
-    `linear` is for exponentials that are 1 at the probability in the row `UNIT_PROB`.
+    `linear` is for exponentials about TOP, or about REF.
     """
     logprobs *= chain
     factor, target, slope = -logprobs, logprobs * tl.load(table + OTHERS_PROB * pitch), 0.0
-    unit_prob, target_prob = tl.load(table + UNIT_PROB * pitch), tl.load(table + TARGET_PROB * pitch)
+    unit_prob = tl.load(table + (REF_PROB if ABOUT_REF else TOP_PROB) * pitch)
+    target_prob = tl.load(table + TARGET_PROB * pitch)
     if upstream.logsumexp is not None:
         logsumexp = tl.load(upstream.logsumexp + rows) * chain
         factor += logsumexp
@@ -81,7 +82,7 @@ def row_scale_kernel(
     table += numbers
     upstream = Upstream(logprobs, None, logsumexp, None)
     _, scale, _, entry = whole_terms(
-        table, pitch, tl.load(logprobs + numbers), upstream, numbers, chain, squash, REF_PROB
+        table, pitch, tl.load(logprobs + numbers), upstream, numbers, chain, squash, ABOUT_REF=True
     )
     if largest is not None:
         entry = tl.load(largest + numbers)
