@@ -89,6 +89,7 @@ def common_calls(tokens):
     linear(loss_head.linear_logprobs, tokens, torch.bfloat16, frozen=True, memory_budget=100_000)
     linear(loss_head.linear_logprobs, tokens, torch.bfloat16, memory_budget=100_000)
     linear(loss_head.linear_logprobs, tokens, torch.bfloat16, picks=["ids"], memory_budget=400_000)
+    linear(loss_head.linear_cross_entropy, tokens, torch.float16, label_smoothing=0.1, memory_budget=400_000)
     from_logits(tokens, torch.bfloat16)
     distil(tokens, torch.bfloat16, 0.5, memory_budget=1_000_000)
 
@@ -107,6 +108,7 @@ def demanding_calls():
     for dtype in (torch.float16, torch.float32):
         linear(loss_head.linear_logprobs, 8, dtype, bias=True, entropy=True, skip_ignored=False, **everything)
     linear(loss_head.linear_logprobs, 8, torch.bfloat16, transposed=True, entropy=True)
+    linear(loss_head.linear_logprobs, 8, torch.float16, picks=["ids"])
     from_logits(8, torch.float16, vocab=1001, support=torch.zeros(2, 8, 3, dtype=torch.int32), **everything)
     distil(8, torch.float16, 1, softcap=30.0)
     distil(8, torch.float32, 0)

@@ -85,7 +85,7 @@ def _from_blocks(
     def dense(scratch: Tensor, block_rows: slice, block_cols: slice) -> Tensor:
         if ready is not None and (block_rows, block_cols) == (rows, cols):
             return ready
-        gradient = head.exps_in(scratch, block_rows, block_cols).view(head.hidden.dtype)
+        gradient = head.gradient_in(scratch, block_rows, block_cols)
         block = columns_of(strip or head.strip(block_rows), block_cols)
         head.backend.project_gradient(block, terms.of(block_rows), gradient)
         return gradient
@@ -135,7 +135,7 @@ def _from_picks_alone(head: Head, picked: Picked, out: HeadGradients) -> Tensor 
         grad_hidden.send()
 
     def zeros(scratch: Tensor, rows: slice, cols: slice) -> Tensor:
-        return head.exps_in(scratch, rows, cols).view(head.hidden.dtype).zero_()
+        return head.gradient_in(scratch, rows, cols).zero_()
 
     if multiplies:
         _multiply_blocks(head, zeros, picked, scale, None if gathers else grad_hidden, out)

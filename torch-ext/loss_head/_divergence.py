@@ -32,7 +32,7 @@ class Pair:
         On one rank, the first rows are launched before the count of scored tokens has arrived.
         """
         head = self.student
-        gradient = None if scratch is None or not head.shard.columns else gradient_in(head, scratch, span)
+        gradient = None if scratch is None or not head.shard.columns else head.gradient_in(scratch, span)
         for part in spans(span.stop - span.start, self.level_rows):
             rows = slice(span.start + part.start, span.start + part.stop)
             rows = head.tokens.startable(rows) if head.shard.is_whole else head.tokens.settled(rows)
@@ -69,7 +69,7 @@ class Pair:
         for span in head.plan.row_spans(head.walked.stop):
             rows = self.score(span, scratch)
             if rows.start < rows.stop and head.shard.columns:
-                gradient, scale = gradient_in(head, scratch, rows), head.table[Row.FORMED_SCALE, rows]
+                gradient, scale = head.gradient_in(scratch, rows), head.table[Row.FORMED_SCALE, rows]
                 if summed is not None:
                     head.backend.multiply(summed[rows], gradient, head.weight)
                 head.add_head_gradients(sums, gradient, scale if upstream is None else scale * upstream[rows], rows)
@@ -82,10 +82,6 @@ def _own_levels(head: Head, block: Block, wanted: Wanted, totals: Tensor) -> Lev
     levels = head.backend.project_levels(block, wanted)
     head.backend.join(levels.parts, totals, block.transform.gain, wanted)
     return levels
-
-
-def gradient_in(head: Head, scratch: Tensor, rows: slice) -> Tensor:
-    return head.exps_in(scratch, rows, slice(0, head.shard.columns)).view(head.hidden.dtype)
 
 
 def run_forward(pair: Pair) -> None:
@@ -110,7 +106,7 @@ def run_backward(head: Head, pair: Pair | None, upstream: Tensor, out: HeadGradi
         pair.form(grad_hidden.sum_to_fill(), out, upstream)
         torch.mul(head.table[Row.FORMED_SCALE], upstream, out=scale)  # Forward made no dZ, and so no fp16 scale.
         return grad_hidden.result()
-    gradient = gradient_in(head, head.stash, rows)
+    gradient = head.gradient_in(head.stash, rows)
     grad_hidden.add_block(gradient, rows, slice(0, head.shard.columns))
     head.add_head_gradients(out, gradient, scale, rows)
     return grad_hidden.result()

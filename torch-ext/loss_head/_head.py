@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from ._plan import Job, Plan, col_pitch, formed_sizes
 from ._primitives import Backend, Block, Kept, Picks, Terms, Transform, Upstream, exponentials_dtype
 from ._shard import Shard
 from ._table import IGNORED, Row, Wanted
-from ._terms import fp16_unit, lift_to_top, normalised_terms
+from ._terms import fp16_unit
 from ._tokens import Tokens
 
 
@@ -100,6 +101,10 @@ class Head:
         height, width = rows.stop - rows.start, cols.stop - cols.start
         return scratch.view(exponentials_dtype(self.hidden.dtype)).as_strided((height, width), (col_pitch(width), 1))
 
+    def gradient_in(self, scratch: Tensor, rows: slice, cols: slice | None = None) -> Tensor:
+        """The same memory as a block of dZ, by default of all columns."""
+        return self.exps_in(scratch, rows, cols or slice(0, self.shard.columns)).view(self.hidden.dtype)
+
     def summed_rows(self) -> Tensor:
         """The stash as the frozen plan's E @ W."""
         return self.stash.view(torch.float32).view(-1, self.job.width)[: self.tokens.active]
@@ -124,7 +129,7 @@ class Head:
         """Coefficients and row scales of dZ. Where `linear` is None, `kept` has its targets and so is dZ."""
         if upstream.is_row_scale and self.hidden.dtype != torch.float16:
             return self.backend.row_scale_terms(table, upstream, self.transform, largest, kept)
-        return normalised_terms(table, upstream, self.shard.vocab, self.transform, largest, reach)
+        return self.backend.normalised_terms(table, upstream, self.shard.vocab, self.transform, largest, reach)
 
     def unpicked_reach(self, rows: slice, picks: Picks | None, targets: Tensor, seen: int) -> Tensor | None:
         """Bounds e^d and -d e^d off the picks, in the `seen` columns that the table holds; None for a bound of 1.
@@ -143,8 +148,8 @@ class Head:
         """Turns the block that `terms` was given into dZ, up to its row scale, in place."""
         if terms.linear is None:
             return exps
-        gradient, lift = exps.view(self.hidden.dtype), lift_to_top(self.table[:, rows], self.transform)
-        self.backend.exps_to_gradient(exps, self.targets[rows] - cols.start, lift, terms, gradient, self.plan.workspace)
+        kept, gradient = Kept(exps, self.targets[rows], cols.start), exps.view(self.hidden.dtype)
+        self.backend.exps_to_gradient(kept, self.table[:, rows], self.transform, terms, gradient, self.plan.workspace)
         return gradient
 
     def add_head_gradients(
@@ -166,13 +171,17 @@ class Head:
         self.backend.scale_rows(self.hidden, scale, scaled, gather=self.tokens.listing[0, rows])
         return ScaledStates(scaled, factor)
 
+    @functools.cached_property
+    def _hidden_sizes(self) -> Tensor:
+        return torch.linalg.vector_norm(self.hidden, torch.inf, dim=1)
+
     def _fp16_factor(self, scale: Tensor, rows: slice | None) -> Tensor | None:
         """A power of two that brings `scale * hidden[rows]`, or `scale` alone, into fp16's range."""
         if self.hidden.dtype != torch.float16:
             return None
         sizes = scale.abs()
         if rows is not None:
-            sizes = sizes * self.tokens.take(torch.linalg.vector_norm(self.hidden, torch.inf, dim=1), rows)
+            sizes = sizes * self.tokens.take(self._hidden_sizes, rows)
         return fp16_unit(sizes.max())
 
 

@@ -52,7 +52,7 @@ class HiddenGradient:
         """Call it once the sum is complete. The sum over ranks then runs beside dW."""
         head, summed = self._head, self._summed
         if summed is not None:
-            in_order = head.tokens.active == head.tokens.total and head.live_counts is None
+            in_order = head.tokens.active == head.tokens.total and not head.tokens.reordered
             self._scaled = summed if self._is_own and in_order and not head.shard.is_whole else self._new_rows()
             head.backend.scale_rows(summed, self._scale, self._scaled, scatter=head.tokens.positions, plus=self._plus)
         if self._scaled is not None:

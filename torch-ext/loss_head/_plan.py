@@ -156,6 +156,7 @@ def choose_strategy(job: Job, total: int) -> Strategy:
     return Strategy.CHUNKS if _may_chunk(job) and total > _tokens_kept_whole(job) else _base_strategy(job)
 
 
+@functools.lru_cache(maxsize=1024)
 def needs_count(job: Job, total: int) -> bool:
     """Whether the blocks should be cut for the scored tokens alone: the fewer those are, the more columns are kept."""
     return choose_strategy(job, total) is Strategy.KEEP and total > _tokens_kept_whole(job)

@@ -236,16 +236,28 @@ class Backend(Protocol):
         It writes those entries into `kept`. Where picks will overwrite them, their `largest` stands in.
         """
 
+    def normalised_terms(
+        self,
+        table: Tensor,
+        upstream: Upstream,
+        vocab: int,
+        transform: Transform,
+        largest: Tensor | None = None,
+        reach: Tensor | None = None,
+    ) -> tuple[Terms, Tensor]:
+        """The gradient as rows that fill fp16's range, and their scales: powers of two, which cost no rounding.
+
+        Where picks will overwrite the target's entry, the size of their `largest` stands in for it, and `reach` bounds
+        e^d and -d e^d in the columns that they leave.
+        """
+
     def project_gradient(self, block: Block, terms: Terms, out: Tensor, only: Tensor | None = None) -> None:
         """Projects `block` again, to the same bits, and writes its gradient. Rows not in `only` may be skipped."""
 
     def exps_to_gradient(
-        self, exps: Tensor, targets: Tensor, lift: Tensor, terms: Terms, out: Tensor, workspace: int
+        self, kept: Kept, table: Tensor, transform: Transform, terms: Terms, out: Tensor, workspace: int
     ) -> None:
-        """Writes the gradient from `e^d = exps * lift`, where `terms.ref` is TOP, over `exps`' memory.
-
-        `targets` count from the first column of `exps`.
-        """
+        """Writes the gradient over the memory of the exponentials about REF. `terms.ref` is TOP."""
 
     def logits_gradient(self, logits: Logits, table: Tensor, upstream: Upstream, out: Tensor) -> None:
         """Writes the gradient, 0 in padding and ignored rows. `out` is contiguous or is `logits.values`."""

@@ -15,6 +15,10 @@ from ._table import LOWEST, Row
 
 # Rows are scaled to this size, under fp16's 65504, so that their small entries get all of its range.
 FP16_CEILING = 2.0**14
+# Smaller rows are scaled as if they had this size, so that their scale is a normal FP32 number.
+LEAST_SIZE = 2.0**-110
+# Exponentials that would need more of a lift are 0 already.
+MOST_LIFT_NATS = 87.0
 
 
 def _softmax_factor(upstream: Upstream) -> tuple[Tensor, Tensor | None]:
@@ -46,7 +50,7 @@ def _chained(upstream: Upstream, transform: Transform) -> Upstream:
 
 def fp16_unit(sizes: Tensor) -> Tensor:
     """The powers of two by which to divide `sizes` so that they lie in [1, 2) * FP16_CEILING."""
-    exponents_alone = sizes.clamp_min(2.0**-110).view(torch.int32) & 0x7F800000
+    exponents_alone = sizes.clamp_min(LEAST_SIZE).view(torch.int32) & 0x7F800000
     return exponents_alone.view(torch.float32) / FP16_CEILING
 
 
@@ -55,8 +59,8 @@ def top_level(table: Tensor) -> Tensor:
 
 
 def lift_to_top(table: Tensor, transform: Transform) -> Tensor:
-    """Turns exponentials about REF into exponentials about TOP. Past the clamp they are 0 already."""
-    return ((table[Row.REF] - top_level(table)) * transform.gain).clamp_max_(87.0).exp_()
+    """Turns exponentials about REF into exponentials about TOP."""
+    return ((table[Row.REF] - top_level(table)) * transform.gain).clamp_max_(MOST_LIFT_NATS).exp_()
 
 
 def whole_terms(table: Tensor, upstream: Upstream, vocab: int, transform: Transform) -> Terms:
@@ -80,11 +84,6 @@ def normalised_terms(
     largest: Tensor | None = None,
     reach: Tensor | None = None,
 ) -> tuple[Terms, Tensor]:
-    """The gradient as rows that fill fp16's range, and their scales: powers of two, which cost no rounding.
-
-    Where picks will overwrite the target's entry, the size of their `largest` stands in for it, and `reach` bounds
-    e^d and -d e^d in the columns that they leave.
-    """
     ref, *terms = whole_terms(table, upstream, vocab, transform)
     # e^d and -d e^d are at most 1, so the coefficients bound the entries.
     bound = torch.stack([term for term in terms[:-1] if term is not None]).abs_().sum(0)

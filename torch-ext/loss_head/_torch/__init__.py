@@ -1,6 +1,6 @@
 """The primitives in plain torch, for any device. `_primitives.Backend` says what each does."""
 
-from .._terms import row_scale_terms
+from .._terms import normalised_terms, row_scale_terms
 from .divergence import project_levels, score_divergence, sum_divergence
 from .gradients import exps_to_gradient, logits_gradient, multiply, project_gradient, scale_rows, skips_rows
 from .picks import picks_gradient, put_picks, read_picks, score_picks
@@ -20,6 +20,7 @@ __all__ = [
     "list_tokens",
     "logits_gradient",
     "multiply",
+    "normalised_terms",
     "parallel_tiles",
     "picks_gradient",
     "project_gradient",

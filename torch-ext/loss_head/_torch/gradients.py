@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import _matmul
-from .._primitives import Block, Logits, Terms, Transform, Upstream, WeightRows, top_tolerance
+from .._primitives import Block, Kept, Logits, Terms, Transform, Upstream, WeightRows, top_tolerance
 from .._table import IGNORED, UNDERFLOW
-from .._terms import whole_terms
+from .._terms import lift_to_top, whole_terms
 from .slabs import column_numbers, logits_slabs, projected_levels, row_spans, slab_spans, times_slope
 
 
@@ -41,13 +41,16 @@ def project_gradient(block: Block, terms: Terms, out: Tensor, only: Tensor | Non
         out[rows, cols] = gradient_of(levels, columns, block.targets[rows], terms.of(rows), block.transform)
 
 
-def exps_to_gradient(exps: Tensor, targets: Tensor, lift: Tensor, terms: Terms, out: Tensor, workspace: int) -> None:
+def exps_to_gradient(
+    kept: Kept, table: Tensor, transform: Transform, terms: Terms, out: Tensor, workspace: int
+) -> None:
+    (exps, targets, first), lift = kept, lift_to_top(table, transform)
     for rows, cols in itertools.product(*slab_spans(exps.shape[0], exps.shape[1], workspace)):
         lifted = exps[rows, cols] * lift[rows, None]
         exponents = lifted.log()
         exponents.masked_fill_(exponents > -top_tolerance(exps.dtype), 0)
         values = _combine(lifted, exponents, terms.of(rows))
-        out[rows, cols] = _with_target(values, column_numbers(cols, out.device), targets[rows], terms.of(rows))
+        out[rows, cols] = _with_target(values, column_numbers(cols, out.device, first), targets[rows], terms.of(rows))
 
 
 def logits_gradient(logits: Logits, table: Tensor, upstream: Upstream, out: Tensor) -> None:

@@ -11,7 +11,7 @@ from .ranks import join, raise_ref
 from .rows import choose_ref, scale_rows
 from .scores import finish, sum_up
 from .statistics import score_block
-from .terms import row_scale_terms
+from .terms import normalised_terms, row_scale_terms
 from .tiles import parallel_tiles
 from .tokens import list_tokens
 
@@ -30,6 +30,7 @@ __all__ = [
     "logits_gradient",
     "move_rows",
     "multiply",
+    "normalised_terms",
     "parallel_tiles",
     "picks_gradient",
     "project_gradient",

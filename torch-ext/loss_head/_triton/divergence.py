@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _terms
 from .._plan import col_pitch
 from .._primitives import Block, Levels, student_share
 from .._table import Wanted
@@ -22,14 +21,13 @@ from .gemm import column_parts
 from .intrinsics import narrow, opaque
 from .layout import DIVERGENCE, ENTROPY, FORMED_SCALE, IGNORED
 from .merge import new_sinks, store_partials
-from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, split_columns, times_slope
+from .numerics import LEAST_SIZE, LOG2E, LOWEST, NEG_INF, fp16_unit, log1p, row_sums, split_columns, times_slope
 from .projection import Projection, store_part
 from .tiles import constant, launch, rows_per_program
 from .totals import add, beside_top, empty, load_totals, merge, rebase, summarise
 
 _COLS, _WARPS = 1024, 8
 _TILES = tl.constexpr(256)
-_FP16_CEILING = tl.constexpr(_terms.FP16_CEILING)
 
 
 class _Projected(NamedTuple):
@@ -196,12 +194,11 @@ def divergence_kernel(
 
     unit = tl.full((ROWS, 1), 1.0, tl.float32)
     if FP16:
-        sizes = tl.full((ROWS, COLS), 2.0**-110, tl.float32)
+        sizes = tl.full((ROWS, COLS), LEAST_SIZE, tl.float32)
         for step in range(steps):
             _loss, w, p, levels = _sweep_step(sweep, step * COLS + lanes, KIND)
             sizes = tl.maximum(sizes, tl.abs(_gradient(w, p, levels, centre, squash, KIND)))
-        exponents_alone = tl.max(sizes, 1)[:, None].to(tl.int32, bitcast=True) & 0x7F800000
-        unit = exponents_alone.to(tl.float32, bitcast=True) * (1.0 / _FP16_CEILING)
+        unit = fp16_unit(tl.max(sizes, 1)[:, None])
     if gradient is not None and not AT_ONCE:
         for step in range(steps):
             columns = (steps - 1 - step) * COLS + lanes  # Backwards: the end of the row may still be in L2.

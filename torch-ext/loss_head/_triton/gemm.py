@@ -37,11 +37,9 @@ class TileConstants(NamedTuple):
 
 
 @functools.cache
-def constants_of(
-    tile: Tile, flatten: bool, tf32: bool = False, left_across: bool = False, right_across: bool = False
-) -> TileConstants:
+def constants_of(tile: Tile, flatten: bool, left_across: bool = False, right_across: bool = False) -> TileConstants:
     shape = tile.rows, tile.cols, tile.depth, tile.group, tile.parts, tile.descriptors, tile.swapped
-    return TileConstants(*map(constant, (*shape, flatten, tf32, left_across or tile.swapped, right_across)))
+    return TileConstants(*map(constant, (*shape, flatten, tile.tf32, left_across or tile.swapped, right_across)))
 
 
 def schedule(tile: Tile, rows: int, cols: int, depth: int, device: torch.device) -> tuple[int, list[slice]]:

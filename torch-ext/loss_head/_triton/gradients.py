@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._primitives import Block, Terms, top_tolerance
+from .._primitives import Block, Kept, Terms, Transform, top_tolerance
+from .._table import Row
+from .._terms import MOST_LIFT_NATS
 from .gemm import column_parts
 from .intrinsics import fast_log2, narrow
 from .numerics import LN2, LOG2E, UNDERFLOW, split_columns, times_slope
@@ -17,6 +19,7 @@ from .projection import Projection, store_part
 from .tiles import choose_tile, launch, rows_per_program
 
 _PASS_ROWS, _PASS_COLS = rows_per_program(4), 1024
+_MOST_LIFT_BITS = tl.constexpr(MOST_LIFT_NATS * LOG2E.value)
 
 
 @triton.jit
@@ -95,12 +98,14 @@ def project_gradient(block: Block, terms: Terms, out: Tensor, only: Tensor | Non
     Projection(block, out).run(gradient_epilogue, terms, tripped)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["first", "rows"])
 def exps_to_gradient_kernel(
     exps: tl.tensor,
     out: tl.tensor,
     targets: tl.tensor,
-    lift: tl.tensor,
+    first: tl.int32,
+    stored_ref: tl.tensor,
+    gain: tl.float32,
     terms: tl.tuple,
     rows: tl.int32,
     pitch: tl.int32,
@@ -114,19 +119,23 @@ def exps_to_gradient_kernel(
     exists, columns = numbers < rows, col + tl.arange(0, COLS)[None, :]
     offsets, mask = numbers.to(tl.int64)[:, None] * pitch + columns, exists[:, None] & (columns < pitch)
 
-    lifted = tl.load(exps + offsets, mask, 0.0).to(tl.float32) * _column(lift, numbers, exists)
+    lift = (_column(stored_ref, numbers, exists) - _column(terms.ref, numbers, exists)) * gain
+    lifted = tl.load(exps + offsets, mask, 0.0).to(tl.float32) * tl.exp2(tl.minimum(lift, _MOST_LIFT_BITS))
     bits = fast_log2(lifted)
     values = _combine(lifted, tl.where(bits > tolerance * -LOG2E, 0.0, bits), terms, numbers, exists)
-    values = _with_target(values, tl.load(targets + numbers, exists, -1) - col, terms, numbers, exists)
+    values = _with_target(values, tl.load(targets + numbers, exists, -1) - (first + col), terms, numbers, exists)
     tl.store(out + offsets, narrow(values, out.dtype.element_ty), mask)
 
 
-def exps_to_gradient(exps: Tensor, targets: Tensor, lift: Tensor, terms: Terms, out: Tensor, workspace: int) -> None:
-    rows, pitch = len(exps), exps.stride(0)
+def exps_to_gradient(
+    kept: Kept, table: Tensor, transform: Transform, terms: Terms, out: Tensor, workspace: int
+) -> None:
+    rows, pitch = kept.exps.shape[0], kept.exps.stride(0)
     launch(
         exps_to_gradient_kernel,
         math.ceil(rows / _PASS_ROWS) * math.ceil(pitch / _PASS_COLS),
-        *(exps, out, targets, lift, terms, rows, pitch, top_tolerance(exps.dtype)),
+        *(kept.exps, out, kept.targets, kept.first, table[Row.REF], transform.gain * LOG2E.value),
+        *(terms, rows, pitch, top_tolerance(kept.exps.dtype)),
         ROWS=_PASS_ROWS,
         COLS=_PASS_COLS,
     )

@@ -124,7 +124,7 @@ def merge_kernel(
         _guard(sinks, tripped, summed, width, numbers, exists, totals[0], gain)
 
 
-def merge_tiles(block: Block, sinks: Sinks, guarded: bool = False, summed: Tensor | None = None) -> Tensor | None:
+def merge_tiles(block: Block, sinks: Sinks, guarded: bool, summed: Tensor | None) -> Tensor | None:
     """If `guarded`, returns the flags of the row tiles that must be projected again."""
     tile, (rows, width) = choose_tile(block.weight), block.hidden.shape
     row_tiles = math.ceil(rows / tile.rows)

@@ -7,7 +7,7 @@ import math
 import triton
 import triton.language as tl
 
-from .. import _table
+from .. import _table, _terms
 from .intrinsics import reciprocal
 
 LOG2E = tl.constexpr(math.log2(math.e))
@@ -16,6 +16,8 @@ LOWEST = tl.constexpr(_table.LOWEST)
 NEG_INF = tl.constexpr(-math.inf)
 SAFE_BITS = tl.constexpr(_table.SAFE_NATS * LOG2E.value)
 UNDERFLOW = tl.constexpr(_table.UNDERFLOW)
+LEAST_SIZE = tl.constexpr(_terms.LEAST_SIZE)
+_FP16_CEILING = tl.constexpr(_terms.FP16_CEILING)
 
 
 @triton.jit
@@ -54,6 +56,13 @@ def log1p(x: tl.tensor) -> tl.tensor:
     # The rounding of 1 + x cancels between the logarithm and the divisor.
     total = 1.0 + x
     return tl.where(total == 1.0, x, tl.log(total) * (x / (total - 1.0)))
+
+
+@triton.jit
+def fp16_unit(sizes: tl.tensor) -> tl.tensor:
+    """As `_terms.fp16_unit`, for sizes from LEAST_SIZE up."""
+    exponents_alone = sizes.to(tl.int32, bitcast=True) & 0x7F800000
+    return exponents_alone.to(tl.float32, bitcast=True) * (1.0 / _FP16_CEILING)
 
 
 @triton.jit

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,7 +15,7 @@ from .._table import round_up, token_pitch
 from .gemm import Strides, constants_of, locate, main_loop, on_device, schedule
 from .intrinsics import narrow, opaque
 from .numerics import to_levels
-from .tiles import choose_tile, fits_descriptor, launch, tf32_allowed
+from .tiles import choose_tile, fits_descriptor, launch
 
 
 class Place(NamedTuple):
@@ -154,7 +153,6 @@ class Projection:
             block.first_row,
         )
         self._tile, self._width, self._transform = tile, width, block.transform
-        self._tf32 = weight.dtype == torch.float32 and tf32_allowed(device)
         self._programs, self._launches = schedule(tile, rows, cols, width, device)
 
     def run(self, epilogue: Any, state: Any, tripped: Tensor | None = None) -> None:
@@ -169,7 +167,7 @@ class Projection:
                 self._programs,
                 *(*self._operands, tripped, span.start, span.stop, self._width, gain, self._transform.squash, state),
                 EPILOGUE=epilogue,
-                TILE=constants_of(tile, tile.descriptors and tripped is None, self._tf32),
+                TILE=constants_of(tile, tile.descriptors and tripped is None),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )

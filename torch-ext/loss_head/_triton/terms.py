@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .._primitives import Kept, Terms, Transform, Upstream
-from .._table import Row
+from .._table import Row, token_pitch
 from .intrinsics import narrow
 from .layout import OTHERS_PROB, REF_PROB, TARGET_EXCESS, TARGET_PROB, TARGET_SLOPE, TOP, TOP_EXCESS, TOP_PROB
-from .numerics import LOWEST
+from .numerics import LEAST_SIZE, LOWEST, fp16_unit
 from .tiles import launch
 
 _TOKENS = 256
@@ -32,10 +32,11 @@ def whole_terms(
     chain: tl.tensor,
     squash: tl.tensor,
     ABOUT_REF: tl.constexpr = False,
+    per_column: tl.tensor = None,
 ) -> tl.tuple:
     """`ref`, `linear`, `slope` and `target` of `Terms`. `table` points at the tokens' columns.
 
-    `linear` is for exponentials about TOP, or about REF.
+    `linear` is for exponentials about TOP, or about REF. Only `mean_logprob` needs `per_column`, 1 / V.
     """
     logprobs *= chain
     factor, target, slope = -logprobs, logprobs * tl.load(table + OTHERS_PROB * pitch), 0.0
@@ -50,6 +51,10 @@ def whole_terms(
         factor -= entropy * tl.load(table + TOP_EXCESS * pitch)
         target -= entropy * target_prob * tl.load(table + TARGET_EXCESS * pitch)
         slope = -entropy * unit_prob
+    if upstream.mean_logprob is not None:
+        mean_logprob = tl.load(upstream.mean_logprob + rows) * chain
+        factor -= mean_logprob
+        target += mean_logprob * (per_column - target_prob)
     if squash is not None:
         target *= tl.load(table + TARGET_SLOPE * pitch)
     return tl.maximum(tl.load(table + TOP * pitch), LOWEST), factor * unit_prob, slope, target
@@ -114,3 +119,65 @@ def row_scale_terms(
         TOKENS=_TOKENS,
     )
     return Terms(table[Row.REF], target=entries), scale
+
+
+@triton.jit(do_not_specialize=["logprobs", "entropy", "logsumexp", "mean_logprob", "largest", "reach", "tokens"])
+def normalised_terms_kernel(
+    table: tl.tensor,
+    pitch: tl.int64,
+    logprobs: tl.tensor,
+    entropy: tl.tensor,
+    logsumexp: tl.tensor,
+    mean_logprob: tl.tensor,
+    largest: tl.tensor,
+    reach: tl.tensor,
+    out: tl.tensor,
+    out_pitch: tl.int64,
+    tokens: tl.int32,
+    chain: tl.float32,
+    squash: tl.tensor,
+    per_column: tl.float32,
+    TOKENS: tl.constexpr,
+) -> None:
+    """`out`'s rows are the fields of `Terms`, then the scales."""
+    numbers = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tokens - 1)
+    upstream = Upstream(logprobs, entropy, logsumexp, mean_logprob)
+    ref, linear, slope, target = whole_terms(
+        table + numbers, pitch, tl.load(logprobs + numbers), upstream, numbers, chain, squash, per_column=per_column
+    )
+    constant = 0.0 if mean_logprob is None else tl.load(mean_logprob + numbers) * chain * per_column
+    zeros = tl.zeros_like(ref)
+    terms = (linear, zeros + slope, zeros + constant, target)
+
+    bound = tl.abs(terms[0]) + tl.abs(terms[1]) + tl.abs(terms[2])
+    if reach is not None:
+        bound *= tl.load(reach + numbers)
+    bound += tl.abs(target) if largest is None else tl.load(largest + numbers)
+    scale = fp16_unit(tl.where(bound < LEAST_SIZE, LEAST_SIZE, bound))
+    out += numbers
+    tl.store(out, ref)
+    for term in tl.static_range(4):
+        tl.store(out + (1 + term) * out_pitch, tl.div_rn(terms[term], scale))
+    tl.store(out + 5 * out_pitch, tl.where(bound == 0, 0.0, scale))
+
+
+def normalised_terms(
+    table: Tensor,
+    upstream: Upstream,
+    vocab: int,
+    transform: Transform,
+    largest: Tensor | None = None,
+    reach: Tensor | None = None,
+) -> tuple[Terms, Tensor]:
+    tokens = table.shape[1]
+    out = table.new_empty(len(Terms._fields) + 1, token_pitch(tokens))
+    launch(
+        normalised_terms_kernel,
+        math.ceil(tokens / _TOKENS),
+        *(table, table.stride(0), *contiguous(upstream), largest, reach, out, out.stride(0), tokens),
+        *(transform.chain, transform.squash, 1 / vocab),
+        TOKENS=_TOKENS,
+    )
+    ref, linear, slope, constant, target, scale = out[:, :tokens].unbind()
+    optional = None if upstream.entropy is None else slope, None if upstream.mean_logprob is None else constant
+    return Terms(ref, linear, *optional, target), scale

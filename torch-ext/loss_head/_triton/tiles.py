@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     # Without tensor cores, a warp's lanes read along the right operand's columns, which must be contiguous or they all
     # hit one bank of shared memory. So the tile is computed transposed, from a transposed copy of the hidden states.
     swapped: bool = False
+    tf32: bool = False
 
 
 HOPPER = Tile(128, 256, 64, warps=8, stages=3, group=16, parts=2, descriptors=True)
@@ -33,7 +34,7 @@ HOPPER_PRODUCT = Tile(128, 256, 64, warps=8, stages=4, group=4, descriptors=True
 # Within the 99 KiB of shared memory of the smallest NVIDIA GPUs, and the 64 KiB of AMD's.
 PORTABLE = Tile(128, 128, 64, warps=8, stages=3)
 PORTABLE_AMD = Tile(128, 128, 32, warps=8, stages=2)
-TF32 = Tile(64, 128, 16, warps=4, stages=2)
+TF32 = Tile(64, 128, 16, warps=4, stages=2, tf32=True)
 FP32 = Tile(64, 128, 32, warps=4, stages=3, swapped=True)
 
 
