@@ -128,7 +128,7 @@ def _new_head(
         table=table[:, : tokens.active],
         stash=stash,
         job=job,
-        plan=choose_plan(job, tokens.total, tokens.active, backend.parallel_tiles(weight)),
+        plan=choose_plan(job, tokens.total, tokens.active, backend.parallel_tiles(weight.device, weight.dtype)),
         backend=backend,
         shard=shard,
         targets=shard.own_targets(tokens.listing[1]),

@@ -178,8 +178,11 @@ class Backend(Protocol):
     # Whether `score_block` skips rows by `Block.device_count`, and so can start before the host knows it.
     READS_DEVICE_COUNT: bool
 
-    def parallel_tiles(self, weight: Tensor) -> int:
-        """How many tiles of the projection run at a time."""
+    def parallel_tiles(self, device: torch.device, dtype: torch.dtype) -> int:
+        """How many tiles of the projection run at a time.
+
+        Backward must find forward's plan again, so strides do not count: offloading returns a head with others.
+        """
 
     def list_tokens(
         self, labels: Tensor, vocab: int, ignore_index: int, scored_first: bool

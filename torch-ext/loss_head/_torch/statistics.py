@@ -15,7 +15,7 @@ from .slabs import column_numbers, logits_slabs, projected_levels, row_spans, sl
 from .tokens import new_table, to_targets
 
 
-def parallel_tiles(weight: Tensor) -> int:
+def parallel_tiles(device: torch.device, dtype: torch.dtype) -> int:
     return 1
 
 

@@ -90,8 +90,9 @@ def product_tile(right: Tensor, out: Tensor) -> Tile:
     return HOPPER_PRODUCT if fits_descriptor(out) else PORTABLE
 
 
-def parallel_tiles(weight: Tensor) -> int:
-    return processor(weight.device).multiprocessors if choose_tile(weight).descriptors else 1
+def parallel_tiles(device: torch.device, dtype: torch.dtype) -> int:
+    family, multiprocessors = processor(device)
+    return multiprocessors if family == "hopper" and dtype != torch.float32 else 1
 
 
 @functools.lru_cache(maxsize=None, typed=True)
