@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -123,6 +124,14 @@ def test_outputs_edited_in_place(backend, name):
     assert_gradients(gradients(result, upstream, inputs), expect(name, inputs, doubled, **options)[1], inputs)
 
 
+def test_a_means_metrics_are_separate_tensors(backend):
+    result, factor = loss_head.linear_cross_entropy(**head(tokens=5), backend=backend), tensor(1.0).requires_grad_()
+    product = factor * result.entropy
+    result.nll.detach_().div_(2)
+    result.accuracy.detach_().zero_()
+    assert torch.autograd.grad(product, factor)[0] == result.entropy
+
+
 def test_second_backward_under_hooks_that_copy_small_tensors(backend):
     inputs, upstream = head(), {"entropy": randn(150)}
     with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: t.clone() if t.numel() < 10_000 else t):
@@ -171,6 +180,20 @@ def test_checkpointing_and_offloading(backend, how, size):
     assert all(same_bits(operand.grad, grad) for operand, grad in zip(operands, expected))
 
 
+@pytest.mark.parametrize("name", [LOGPROBS, CE])
+@pytest.mark.parametrize("layout", ["transposed", "unaligned"])
+def test_offloading_may_return_the_head_in_another_layout(backend, name, layout):
+    # At this size, the widest block of columns leaves processors idle and a narrower one does not.
+    tokens, vocab, size = (2048, 5000, 12_000_000) if DEVICE.type == "cuda" else (128, 1500, 300_000)
+    inputs, upstream = head(tokens, vocab=vocab), {"logprobs" if name == LOGPROBS else "loss": randn(tokens)}
+    weight, options = inputs["weight"].detach(), {} if name == LOGPROBS else {"reduction": "none"}
+    moved = weight.T.contiguous().T if layout == "transposed" else weight.new_empty(weight.numel() + 1)[1:]
+    inputs["weight"] = moved.view_as(weight).copy_(weight).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.new_empty(t.shape).copy_(t), lambda t: t):
+        result = getattr(loss_head, name)(**inputs, backend=backend, memory_budget=size, **options)
+    assert_gradients(gradients(result, upstream, inputs), expect(name, inputs, upstream, **options)[1], inputs)
+
+
 @pytest.mark.parametrize("autocast", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("hidden_dtype", [FP32, BF16], ids=str)
 @pytest.mark.parametrize("bias", [False, True])
@@ -215,11 +238,34 @@ def test_token_weights_can_learn(backend):
         compare(CE, inputs, backend=backend, reduction=reduction, memory_budget=ONE_CHUNK)
 
 
-def test_inference_mode(backend):
-    inputs = head(tokens=5)
-    with torch.inference_mode():
-        result = loss_head.linear_cross_entropy(**inputs, backend=backend)
-    assert_fields(result, expect(CE, inputs, {})[0])
+SMALL_CALLS = {CE: lambda: head(tokens=5), "linear_jsd": lambda: pair(tokens=5), "token_logprobs": logits}
+
+
+@pytest.mark.parametrize("name", SMALL_CALLS)
+@pytest.mark.parametrize("grad", [False, True])
+def test_inference_mode(backend, name, grad):
+    inputs = SMALL_CALLS[name]()
+    with torch.inference_mode(), torch.set_grad_enabled(grad):
+        result = getattr(loss_head, name)(**inputs, backend=backend)
+    assert_fields(result, expect(name, inputs, {})[0])
+
+
+@pytest.mark.parametrize("name", SMALL_CALLS)
+@pytest.mark.parametrize("grad", [False, True])
+def test_forward_mode_derivatives_raise(backend, name, grad):
+    inputs = SMALL_CALLS[name]()
+    key, value = next(iter(inputs.items()))
+
+    def entropy(value):
+        return getattr(loss_head, name)(**inputs | {key: value}, backend=backend).entropy
+
+    with torch.set_grad_enabled(grad):
+        with pytest.raises(NotImplementedError, match="no forward-mode"):
+            torch.func.jvp(entropy, (value,), (torch.ones_like(value),))
+        with forward_ad.dual_level():
+            assert entropy(value).isfinite().all()
+            with pytest.raises(NotImplementedError, match="no forward-mode"):
+                entropy(forward_ad.make_dual(value, torch.ones_like(value)))
 
 
 def test_meta_tensors_give_shapes():

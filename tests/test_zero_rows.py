@@ -1,5 +1,7 @@
 """Rows whose upstream gradient is 0 leave backward's GEMMs, and no gradient changes."""
 
+import types
+
 import pytest
 import torch
 
@@ -51,6 +53,28 @@ def test_every_plan(backend, dtype, skip_ignored, size):
     inputs["hidden"].data[inputs["labels"] == -100] = torch.nan
     upstream = {"logprobs": masked(len(inputs["labels"]))}
     compare(LOGPROBS, inputs, upstream, backend=backend, memory_budget=size, skip_ignored=skip_ignored)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("size", [None, FOUR_BLOCKS])
+def test_torch_may_take_dx_while_dw_skips(backend, gemms, monkeypatch, dtype, size):
+    """As for sizes that fill our tiles in dW alone. dX then reads the rows that have moved away, too."""
+    from loss_head import _matmul
+    from loss_head._triton import products
+
+    by_torch = []
+    spy = types.SimpleNamespace(
+        has_out_dtype=lambda *_: True, multiply=lambda *args: (by_torch.append(args), _matmul.multiply(*args))
+    )
+    monkeypatch.setattr(products, "_matmul", spy)
+    monkeypatch.setattr(products, "_compile_both_ways", lambda *_: None)
+    monkeypatch.setattr(products, "_is_faster", lambda *_: False)
+    monkeypatch.setattr("loss_head._triton.skips_rows", lambda *_: True)
+    inputs = head(400, dtype=dtype, ignored=0.03)
+    inputs["hidden"].data[inputs["labels"] == -100] = torch.nan
+    compare(LOGPROBS, inputs, {"logprobs": masked(400)}, backend=backend, memory_budget=size, skip_ignored=False)
+    assert by_torch
+    assert gemms(inputs) < 3
 
 
 def test_they_are_not_projected_again_either(backend, gemms):

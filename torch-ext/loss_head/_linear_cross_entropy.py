@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _checks as check
 from ._linear_call import gemm_operands, given_divisor, linear_settings
-from ._linear_op import linear_forward
+from ._linear_op import LOSS, METRICS, SCORES, linear_forward
 from ._results import CrossEntropy, TokenScores
 from ._scores_call import shaped
 
@@ -78,11 +78,13 @@ def linear_cross_entropy(
     divisor = given_divisor(num_items_in_batch, reduction, hidden.device)
     weights, accumulator = _flat_weights(token_weights, labels), check.weight_grad(weight_grad, weight)
 
-    loss, means, num_tokens, logprobs, entropy, _, is_top1, *_ = linear_forward(
+    results = linear_forward(
         *gemm_operands(hidden, weight),
         *(bias, None if weights_learn else weights, flat_labels, None, None, accumulator),
         *settings,
     )
+    loss, (logprobs, entropy, _, is_top1, *_) = results[LOSS], results[SCORES]
+    nll, mean_entropy, accuracy, num_tokens = results[METRICS]
     if weights is not None and weights_learn:
         loss = loss * torch.where(flat_labels.long() != settings.ignore_index, weights, 0)
     logprobs, entropy, is_top1 = (shaped(scores, labels.shape) for scores in (logprobs, entropy, is_top1))
@@ -93,7 +95,7 @@ def linear_cross_entropy(
     loss = loss.sum() if weights_learn else loss
     if reduction == "mean":
         loss = loss / (num_tokens.clamp_min(1) if divisor is None else divisor)
-    return CrossEntropy(loss, means[0], means[1], means[2], num_tokens, per_token)
+    return CrossEntropy(loss, nll, mean_entropy, accuracy, num_tokens, per_token)
 
 
 def _flat_weights(token_weights: Tensor | None, labels: Tensor) -> Tensor | None:

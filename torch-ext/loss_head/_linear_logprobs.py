@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _checks as check
 from ._linear_call import gemm_operands, linear_settings
-from ._linear_op import linear_forward
+from ._linear_op import SCORES, linear_forward
 from ._results import TokenScores
 from ._scores_call import score_request, token_scores
 
@@ -84,4 +84,4 @@ def linear_logprobs(
     results = linear_forward(
         *gemm_operands(hidden, weight), bias, None, request.labels, request.support, request.ids, accumulator, *settings
     )
-    return token_scores(results[3:], request, rows.shape[:-1])
+    return token_scores(results[SCORES], request, rows.shape[:-1])

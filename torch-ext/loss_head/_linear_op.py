@@ -136,13 +136,15 @@ def _new_head(
     )
 
 
+# The forward op's results: a loss; its three means and its number of tokens; logprobs, OUTPUTS and the ids' logprobs;
+# all ranks' tokens; a `_Saved`.
+LOSS, METRICS, SCORES, _GATHERED, _SAVED = 0, slice(1, 5), slice(5, 12), 12, slice(13, 18)
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? token_weights"
 
 
 def _forward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, token_weights: Tensor | None, labels: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    """Returns three results of a loss, seven scores, the gathered tokens and what is saved for backward."""
     token_ids, settings = TokenIds(*rest[:2]), LinearSettings(*rest[3:])
     with running_on(hidden.device):
         backend, shard = choose_backend(settings.backend, hidden.device), Shard(sharding_of(settings))
@@ -185,13 +187,13 @@ def _loss(head: Head, settings: LinearSettings, summary: Summary, token_weights:
 
 
 def _loss_results(summary: Summary, loss: Tensor) -> list[Tensor]:
-    """The loss, its metrics' means and its number of tokens; then the logprobs and OUTPUTS."""
     scores = [getattr(summary, name) if name in summary._fields else loss.new_empty(0) for name in OUTPUTS]
-    return [loss, summary.means, summary.num_tokens, summary.logprobs, *scores]
+    metrics = summary.mean_nll, summary.mean_entropy, summary.accuracy, summary.num_tokens
+    return [loss, *metrics, summary.logprobs, *scores]
 
 
 def _score_results(scores: list[Tensor]) -> list[Tensor]:
-    return [*(scores[0].new_empty(0) for _ in range(3)), *scores]
+    return [*(scores[0].new_empty(0) for _ in range(SCORES.start)), *scores]
 
 
 def _forward_fake(
@@ -263,11 +265,11 @@ _linear_backward = BackwardOp(
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.settings = LinearSettings(*inputs[8:])
-    loss, scores, gathered, saved = output[0], output[3:10], output[10], output[11:]
+    loss, scores, gathered, saved = output[LOSS], output[SCORES], output[_GATHERED], output[_SAVED]
     # A score that nobody differentiates must arrive as None, not as zeros: that is what makes logged entropy free.
     ctx.set_materialize_grads(False)
     constant = scores if ctx.settings.loss else (loss, *without_gradient(ctx.settings.outputs, scores))
-    ctx.mark_non_differentiable(*output[1:3], gathered, *saved, *constant)
+    ctx.mark_non_differentiable(*output[METRICS], gathered, *saved, *constant)
     ctx.save_for_backward(gathered if ctx.settings.sequence_parallel else inputs[0], *inputs[1:4], *saved[:-1])
     # Out of reach of saved-tensor hooks: a copy would forget that the stash is spent, or take dW to no one.
     ctx.ledger, ctx.accumulator = saved[-1], inputs[7]
@@ -276,7 +278,8 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     require_prepared(ctx)
     results: list[Tensor | None] = [None] * (8 + len(ctx.settings))
-    grads = (grads[0], *grads[3:6], grads[9])
+    logprobs, entropy, logsumexp, *_, id_logprobs = grads[SCORES]
+    grads = grads[LOSS], logprobs, entropy, logsumexp, id_logprobs
     if any(grad is not None for grad in grads):
         results[:3] = _linear_backward(ctx, *ctx.saved_tensors, ctx.ledger, *grads)
     return tuple(results)
@@ -287,7 +290,7 @@ linear_forward = Op(
     "linear_forward",
     _forward,
     _forward_fake,
-    schema(_INPUTS, LinearSettings, results=16),
+    schema(_INPUTS, LinearSettings, results=_SAVED.stop),
     tags=TAGS,
     autograd=(_setup_context, _backward),
 )

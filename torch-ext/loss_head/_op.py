@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ._ops import add_op_namespace_prefix
 
@@ -35,6 +36,12 @@ def _is_plain(tensors: Sequence[Tensor | None]) -> bool:
         if value is not None:
             keys = keys | torch._C._dispatch_keys(value)
     return (keys - _PASSIVE).highestPriorityTypeId() in (_Key.CPU, _Key.CUDA)
+
+
+def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
+    """Torch would take a custom op's missing rule for a derivative of 0."""
+    if any(value is not None and forward_ad.unpack_dual(value).tangent is not None for value in tensors):
+        raise NotImplementedError("loss_head has no forward-mode derivatives, but an input carries a tangent")
 
 
 class Op:
@@ -77,8 +84,10 @@ class Op:
         return torch.compiler.disable(self._raw_body)
 
     def __call__(self, *inputs: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(inputs[: self._tensors])
         if _is_plain(inputs[: self._tensors]):
-            if not torch.is_grad_enabled():
+            if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
                 if self._mutates:
                     torch.autograd.graph.increment_version(inputs[0])
                 return self._body(*inputs)

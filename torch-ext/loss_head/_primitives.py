@@ -145,13 +145,17 @@ class Summary(NamedTuple):
     entropy: Tensor
     is_top1: Tensor
     nll_sum: Tensor
-    means: Tensor  # of the negative logprob, the entropy and `is_top1`, over the scored tokens
+    # Over the scored tokens. They share no memory, since a caller may edit each in place.
+    mean_nll: Tensor
+    mean_entropy: Tensor
+    accuracy: Tensor
     num_tokens: Tensor
 
     @classmethod
     def empty(cls, table: Tensor, total: int) -> Summary:
         new = table.new_empty
-        return cls(new(total), new(total), new(total, dtype=torch.bool), new(()), new(3), new((), dtype=torch.int64))
+        scalars = new(()), new(()), new(()), new(()), new((), dtype=torch.int64)
+        return cls(new(total), new(total), new(total, dtype=torch.bool), *scalars)
 
 
 def student_share(beta: float) -> float:

@@ -59,5 +59,5 @@ def sum_up(table: Tensor, listing: Tensor, total: int) -> Summary:
     listed = table[Row.LOGPROBS, :total], table[Row.ENTROPY, :total], table[Row.IS_TOP1, :total] == 1
     logprobs, entropy, is_top1 = (values.new_empty(total).index_put_((positions,), values) for values in listed)
     nll_sum = 0.0 - listed[0].sum()
-    means = torch.stack((nll_sum, listed[1].sum(), listed[2].sum().float())) / count.clamp_min(1)
-    return Summary(logprobs, entropy, is_top1, nll_sum, means, count)
+    nll, mean_entropy, accuracy = (x.float() / count.clamp_min(1) for x in (nll_sum, listed[1].sum(), listed[2].sum()))
+    return Summary(logprobs, entropy, is_top1, nll_sum, nll, mean_entropy, accuracy, count)

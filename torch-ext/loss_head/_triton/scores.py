@@ -150,9 +150,9 @@ def sum_up_kernel(
     divisor = tl.maximum(count, 1).to(tl.float32)
     tl.store(summary.nll_sum, nll_sum)
     tl.store(summary.num_tokens, count.to(tl.int64))
-    tl.store(summary.means, tl.div_rn(nll_sum, divisor))
-    tl.store(summary.means + 1, tl.div_rn(tl.sum(entropy), divisor))
-    tl.store(summary.means + 2, tl.div_rn(tl.sum(hits).to(tl.float32), divisor))
+    tl.store(summary.mean_nll, tl.div_rn(nll_sum, divisor))
+    tl.store(summary.mean_entropy, tl.div_rn(tl.sum(entropy), divisor))
+    tl.store(summary.accuracy, tl.div_rn(tl.sum(hits).to(tl.float32), divisor))
 
 
 def sum_up(table: Tensor, listing: Tensor, total: int) -> Summary:
