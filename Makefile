@@ -1,4 +1,4 @@
-# Each target makes its own environment in $(VENV). ARGS goes to the program that it runs.
+# Each target installs what it needs in $(VENV). ARGS goes to the program that it runs.
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?= torch==2.13.0

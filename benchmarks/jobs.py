@@ -135,8 +135,8 @@ def make_inputs(job: Job, device: torch.device) -> Inputs:
     return inputs
 
 
-def floor(job: Job, inputs: Inputs) -> tuple[str, Callable[[], object]]:
-    """The cuBLAS GEMMs that the job cannot avoid, on all of its rows; for logits, a copy of them."""
+def floor(inputs: Inputs) -> tuple[str, Callable[[], object]]:
+    """The cuBLAS GEMMs that a job cannot avoid, on all of its rows; for logits, a copy of them."""
     rows = inputs.rows.detach()
     if inputs.weight is None:
         copy = torch.empty_like(rows)

@@ -32,7 +32,7 @@ def race(name: str, job: jobs.Job, provider_names: list[str], rounds: int) -> li
     sizes = (*inputs.rows.shape, *(() if inputs.weight is None else inputs.weight.shape[:1]))
     print(f"\n{name}: {job.title}, {' x '.join(map(str, sizes))}", flush=True)
     exact = answers.exact_answer(job, inputs)
-    floor_name, floor_step = jobs.floor(job, inputs)
+    floor_name, floor_step = jobs.floor(inputs)
     floor_step()
 
     steps: dict[str, timing.Step] = {floor_name: floor_step}

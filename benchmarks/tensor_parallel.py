@@ -111,7 +111,7 @@ def race(arguments: argparse.Namespace) -> None:
         run()
     peaks = {name: largest(timing.peak_gib(run)) for name, run in steps.items()}
     operands = jobs.Inputs(hidden.detach().requires_grad_(), weight.detach().requires_grad_(), labels, upstream)
-    floor_name, floor = jobs.floor(jobs.Job("", "logprobs"), operands)
+    floor_name, floor = jobs.floor(operands)
     times = timing.median_ms({floor_name: floor} | steps, arguments.rounds, agree=largest)
     if rank == 0:
         print(f"{results.describe(results.setting(['megatron-core']))}, bf16")

@@ -16,6 +16,12 @@ class FallbackWarning(RuntimeWarning):
     """Another source, backend or head serves than the one that was asked for."""
 
 
+def check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+
+
 def describe(error: BaseException) -> str:
     """One line. Triton's errors quote the source first and name the fault last, so a long one keeps both ends."""
     text = " ".join(str(error).split()).rstrip(".")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._builds import Found, bundled_revision, open_bundled
-from ._errors import LoadError
+from ._errors import LoadError, check_flags
 from ._hub import open_repo
 from ._loaded import Loaded
 from ._snapshot import open_snapshot
@@ -43,9 +43,7 @@ def load(
         LoadError: A snapshot is missing, altered or not the one asked for; no copy has `version`; or `strict` forbids
             a fallback.
     """
-    for name, flag in (("warm_up", warm_up), ("strict", strict)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    check_flags(warm_up=warm_up, strict=strict)
     request = Request(
         check_repo_id("repo_id", repo_id) or check_repo_id("LOSS_HEAD_REPO", os.environ.get("LOSS_HEAD_REPO") or None),
         check_version(version),

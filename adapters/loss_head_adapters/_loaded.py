@@ -17,7 +17,10 @@ from ._warm_up import check_options, triton_fault
 
 
 class Kernels:
-    """The four functions of `loss_head`. Their `backend="auto"` follows a later fallback too."""
+    """The four functions of `loss_head`, whose `help()` has their arguments.
+
+    Here `backend="auto"` follows a later fallback too.
+    """
 
     def __init__(self, module: ModuleType, owner: Loaded) -> None:
         self._module, self._owner, self._auto = module, owner, "torch"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ._errors import LoadError, describe, warn_at_caller
+from ._errors import LoadError, check_flags, describe, warn_at_caller
 from ._megatron_heads import OutputProcessor, loss_from_logits
 from ._megatron_rules import is_inference, language_module, logits_are_observed
 from ._patch import Patch, replace
@@ -42,7 +42,7 @@ def patch_megatron(
     Raises:
         LoadError: Megatron-Core is missing, or its seams are not those that we know. Nothing is patched then.
     """
-    _check_flags(fused_linear_cross_entropy=fused_linear_cross_entropy, cross_entropy=cross_entropy)
+    check_flags(fused_linear_cross_entropy=fused_linear_cross_entropy, cross_entropy=cross_entropy)
     gpt, hybrid = _checked_models()
     patch = _new_patch(repo_id, memory_budget, skip_ignored, load_options)
     seams: list[tuple[Any, str, Callable[..., Any]]] = []
@@ -67,14 +67,8 @@ def megatron_output_processor(
     return OutputProcessor(_new_patch(repo_id, memory_budget, skip_ignored, load_options), skip_ignored)
 
 
-def _check_flags(**flags: Any) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, got {flag!r}")
-
-
 def _new_patch(repo_id: str | None, budget: float | None, skip_ignored: bool, load_options: dict[str, Any]) -> Patch:
-    _check_flags(skip_ignored=skip_ignored)
+    check_flags(skip_ignored=skip_ignored)
     patch = Patch(repo_id, budget, load_options)
     if "vocab_group" not in _signature(patch.loaded._found.module.linear_cross_entropy).parameters:
         raise LoadError(

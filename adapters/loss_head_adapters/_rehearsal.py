@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ._builds import FUNCTIONS
+from ._errors import check_flags
 from ._operands import DTYPES
 
 _LOGIT_SPREAD = 2.0
@@ -38,8 +39,8 @@ class Model:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
-            if field.type == "bool" and not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, got {value!r}")
+            if field.type == "bool":
+                check_flags(**{name: value})
             if field.type == "torch.dtype" and value not in DTYPES:
                 raise TypeError(f"{name} must be torch.bfloat16, torch.float16 or torch.float32, got {value!r}")
             if field.type == "int":
