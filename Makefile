@@ -27,9 +27,8 @@ test-megatron: $(call installed,test-megatron)
 bench-megatron: $(call installed,test-megatron)
 	$(TORCHRUN) benchmarks/tensor_parallel.py $(ARGS)
 
-# The workers fill the cores. With threads of its own, the interpreter's NumPy would only take their time.
 test: $(call installed,test) $(VENV)/earlier-trl
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(call installed,lint)
 	$(BIN)/ruff check

@@ -11,8 +11,6 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 for variable in ("LOSS_HEAD_REPO", "LOSS_HEAD_SNAPSHOT"):
     os.environ.pop(variable, None)
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 
 
 def is_kernels_ci(config):
@@ -42,6 +40,9 @@ def pytest_make_collect_report(collector):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels_ci: tests a Hub build, and runs only under `-m kernels_ci`")
+    if config.getoption("numprocesses", None):
+        # The workers fill the cores. They inherit this before torch and the interpreter's NumPy start their threads.
+        os.environ["OMP_NUM_THREADS"] = "1"
     if is_kernels_ci(config):
         return
     import build_variants
