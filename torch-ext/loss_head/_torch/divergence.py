@@ -13,7 +13,7 @@ from .._common.terms import ALIGNED_NATS, SHIFT_ROUNDING, fp16_unit, student_sha
 from .._common.tiling import spans
 from .._common.token_stats import IGNORED, LOWEST, Stat, Wanted
 from .ranks import join
-from .slabs import MAX_WORKSPACE, column_numbers, projected_logits, times_slope
+from .slabs import MAX_WORKSPACE, projected_logits, times_slope
 from .statistics import merge_slab
 from .tokens import new_token_stats
 
@@ -76,16 +76,17 @@ def project_logits(block: Block, wanted: Wanted) -> UnscaledLogits:
         projected_logits(block, slice(0, tokens), cols),
         new_token_stats(tokens, block.hidden.device),
     )
-    columns, no_targets = column_numbers(cols, unscaled_logits.device), torch.full_like(block.targets, IGNORED)
+    no_targets = torch.full_like(block.targets, IGNORED)
     for rows in _sweep_spans(block, cols.stop):
         merge_slab(
             token_stats[:, rows],
             unscaled_logits[rows],
-            columns,
+            0,
             no_targets[rows],
             block.vocab,
             block.transform.logit_factor,
             wanted,
+            overwrites=False,
         )
     return UnscaledLogits(unscaled_logits, token_stats[None], wanted, block.transform)
 

@@ -13,7 +13,7 @@ from .._common.blocks import Block, Gather, Kept, Logits, LossUpstream, Scored, 
 from .._common.options import Transform
 from .._common.terms import lift_to_top, top_tolerance, whole_terms
 from .._common.token_stats import IGNORED, UNDERFLOW
-from .slabs import column_numbers, logits_slabs, projected_logits, row_spans, slab_spans, times_slope
+from .slabs import logits_slabs, projected_logits, row_spans, slab_spans, slab_targets, times_factor, times_slope
 
 
 def _combine(exps: Tensor, exponents: Tensor, terms: Terms) -> Tensor:
@@ -25,16 +25,14 @@ def _combine(exps: Tensor, exponents: Tensor, terms: Terms) -> Tensor:
     return exps if terms.constant is None else exps.add_(terms.constant[:, None])
 
 
-def _with_target(values: Tensor, columns: Tensor, targets: Tensor, terms: Terms) -> Tensor:
-    return torch.where(columns == targets[:, None], 0.0 if terms.target is None else terms.target[:, None], values)
+def _with_target(values: Tensor, first: int, targets: Tensor, terms: Terms) -> Tensor:
+    slab_targets(targets, first, values.shape[1]).swap(values, 0.0 if terms.target is None else terms.target[:, None])
+    return values
 
 
-def gradient_of(
-    unscaled_logits: Tensor, columns: Tensor, targets: Tensor, terms: Terms, transform: Transform
-) -> Tensor:
-    exponents = (unscaled_logits - terms.exp_offset[:, None]).mul_(transform.logit_factor)
-    values = times_slope(_combine(exponents.exp(), exponents, terms), unscaled_logits, transform)
-    return _with_target(values, columns, targets, terms)
+def non_target_gradient(unscaled_logits: Tensor, terms: Terms, transform: Transform) -> Tensor:
+    exponents = times_factor(unscaled_logits - terms.exp_offset[:, None], transform.logit_factor)
+    return times_slope(_combine(exponents.exp(), exponents, terms), unscaled_logits, transform)
 
 
 def row_scale_terms(
@@ -52,32 +50,31 @@ def row_scale_terms(
 
 
 def project_gradient(block: Block, terms: Terms, out: Tensor, only: Tensor | None = None) -> None:
-    for rows, cols in itertools.product(*slab_spans(len(block.hidden), len(block.weight), block.workspace)):
+    for rows, cols in itertools.product(*slab_spans(len(block.hidden), len(block.weight), block.workspace, out.device)):
         if only is not None and only.is_cpu and not only[rows].any():  # Off the CPU, this test would be a sync.
             continue
-        unscaled_logits, columns = projected_logits(block, rows, cols), column_numbers(cols, out.device, block.first)
-        out[rows, cols] = gradient_of(unscaled_logits, columns, block.targets[rows], terms.of(rows), block.transform)
+        own = terms.of(rows)
+        values = non_target_gradient(projected_logits(block, rows, cols), own, block.transform)
+        out[rows, cols] = _with_target(values, block.first + cols.start, block.targets[rows], own)
 
 
 def exps_to_gradient(
     kept: Kept, token_stats: Tensor, transform: Transform, terms: Terms, out: Tensor, workspace: int
 ) -> None:
     (exps, targets, first), lift = kept, lift_to_top(token_stats, transform)
-    for rows, cols in itertools.product(*slab_spans(exps.shape[0], exps.shape[1], workspace)):
+    for rows, cols in itertools.product(*slab_spans(exps.shape[0], exps.shape[1], workspace, out.device)):
         lifted = exps[rows, cols] * lift[rows, None]
         exponents = lifted.log()
         exponents.masked_fill_(exponents > -top_tolerance(exps.dtype), 0)
         values = _combine(lifted, exponents, terms.of(rows))
-        out[rows, cols] = _with_target(values, column_numbers(cols, out.device, first), targets[rows], terms.of(rows))
+        out[rows, cols] = _with_target(values, first + cols.start, targets[rows], terms.of(rows))
 
 
 def logits_gradient(logits: Logits, token_stats: Tensor, upstream: Upstream, out: Tensor) -> None:
     terms = whole_terms(token_stats[:, : len(logits.targets)], upstream, logits.vocab, logits.transform)
     for rows, cols, index, unscaled_logits in logits_slabs(logits):
-        targets = logits.targets[rows]
-        values = gradient_of(
-            unscaled_logits, column_numbers(cols, out.device), targets, terms.of(rows), logits.transform
-        )
+        targets, own = logits.targets[rows], terms.of(rows)
+        values = _with_target(non_target_gradient(unscaled_logits, own, logits.transform), cols.start, targets, own)
         values = values.masked_fill_(targets[:, None] == IGNORED, 0).to(out.dtype)
         out[index] = values if out.ndim > 1 else values[0]
     out[..., logits.columns :] = 0
@@ -121,6 +118,7 @@ def multiply(
     factor: Tensor | None = None,
     scatter: Tensor | None = None,
     count: Tensor | None = None,
+    shares_device: bool = False,
 ) -> None:
     matmul.multiply(scale_rows, out, a, b, add, factor, scatter)
 

@@ -11,7 +11,7 @@ from .._common.blocks import Logits, Scored, Selected, Upstream
 from .._common.terms import whole_terms
 from .._common.token_stats import IGNORED, LABEL_SLOT, LOWEST, NO_COLUMN, SUPPORT_SLOT, Stat
 from .._common.window import places_in
-from .gradients import gradient_of
+from .gradients import non_target_gradient
 from .scores import normaliser
 from .slabs import row_index, row_spans, times_slope, to_unscaled_logits
 
@@ -123,7 +123,10 @@ def selected_gradient(
             leads, (grads * rest - trailing) / (1 + rest), grads - gaps.exp() / (1 + rest) * total[rows, None]
         )
         own = times_slope(own.mul_(transform.grad_factor), piece.unscaled_logits, transform)
-        own += gradient_of(piece.unscaled_logits, piece.columns, targets, whole.of(rows), transform)
+        terms = whole.of(rows)
+        assert terms.target is not None
+        shared = non_target_gradient(piece.unscaled_logits, terms, transform)
+        own += torch.where(piece.columns == targets[:, None], terms.target[:, None], shared)
         entries[rows] = torch.where(_run_starts(piece.columns), own, 0)
     return (
         entries,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,21 +16,52 @@ from .._common.options import Transform
 from .._common.tiling import MIB, TILE_COLS, TILE_ROWS, spans
 
 # A slab's temporaries take at most this many bytes for each entry.
-_BYTES_PER_ENTRY = 32
-# Larger slabs are no faster. This is also the workspace of calls that have no budget.
+_BYTES_PER_ENTRY = 20
+# On the CPU, larger slabs are no faster. This is also the workspace of calls that have no budget.
 MAX_WORKSPACE = 128 * MIB
+# A slab takes some forty launches, so a GPU stays busy only if it has tens of millions of entries.
+_MAX_GPU_WORKSPACE = 640 * MIB
 
 
-def slab_spans(height: int, width: int, workspace: int) -> tuple[list[slice], list[slice]]:
+def slab_spans(height: int, width: int, workspace: int, device: torch.device) -> tuple[list[slice], list[slice]]:
     """A block is always cut the same way, so projecting it again makes the same GEMM calls and gives the same bits."""
-    entries = max(min(workspace, MAX_WORKSPACE) // _BYTES_PER_ENTRY, TILE_ROWS * TILE_COLS)
+    workspace = min(workspace, MAX_WORKSPACE if device.type == "cpu" else _MAX_GPU_WORKSPACE)
+    entries = max(workspace // _BYTES_PER_ENTRY, TILE_ROWS * TILE_COLS)
     rows = min(height, max(entries // width, math.isqrt(entries)))
-    return spans(height, rows), spans(width, entries // rows)
+    cols = entries // rows
+    if 4 * TILE_COLS <= cols < width:  # The fastest GEMMs need aligned rows.
+        cols -= cols % TILE_COLS
+    return spans(height, rows), spans(width, cols)
+
+
+class SlabTargets(NamedTuple):
+    """Where each row's target lies in a slab, as `[rows, 1]` fields. A mask would take a pass over the slab."""
+
+    offsets: Tensor  # the target, counted from the slab's first column
+    columns: Tensor  # the same, clamped into the slab
+    present: Tensor
+
+    def swap(self, values: Tensor, entries: Tensor | float) -> Tensor:
+        """Writes `entries` at the targets. Returns what was there, which means nothing where no target is present."""
+        before = values.gather(1, self.columns)
+        values.scatter_(1, self.columns, torch.where(self.present, entries, before))
+        return before
+
+
+def slab_targets(targets: Tensor, first: int, width: int) -> SlabTargets:
+    offsets = targets[:, None].long() - first
+    columns = offsets.clamp(0, width - 1)
+    return SlabTargets(offsets, columns, columns == offsets)
+
+
+def times_factor(values: Tensor, logit_factor: float) -> Tensor:
+    """Multiplies in place. The usual factor of 1 takes no pass."""
+    return values if logit_factor == 1 else values.mul_(logit_factor)
 
 
 def row_spans(height: int, width: int) -> list[slice]:
-    """Cuts a `[tokens, width]` tensor into spans of rows whose temporaries fit in MAX_WORKSPACE."""
-    return spans(height, max(MAX_WORKSPACE // _BYTES_PER_ENTRY // width, 1))
+    """Cuts a `[tokens, width]` tensor into spans of rows for which eight FP32 temporaries fit in MAX_WORKSPACE."""
+    return spans(height, max(MAX_WORKSPACE // 32 // width, 1))
 
 
 def to_unscaled_logits(raw: Tensor, transform: Transform) -> Tensor:
@@ -58,11 +90,8 @@ def row_index(values: Tensor, rows: slice) -> list[Tensor]:
 
 def logits_slabs(logits: Logits) -> Iterator[tuple[slice, slice, tuple[Tensor | slice, ...], Tensor]]:
     """Yields each slab's rows, its columns, its index into `logits.values`, and its unscaled logits."""
-    for rows, cols in itertools.product(*slab_spans(len(logits.targets), logits.columns, MAX_WORKSPACE)):
+    slabs = slab_spans(len(logits.targets), logits.columns, MAX_WORKSPACE, logits.values.device)
+    for rows, cols in itertools.product(*slabs):
         index: tuple[Tensor | slice, ...] = (*row_index(logits.values, rows), cols)
         raw = logits.values[index].to(torch.float32, copy=logits.values.ndim == 1).reshape(rows.stop - rows.start, -1)
         yield rows, cols, index, to_unscaled_logits(raw, logits.transform)
-
-
-def column_numbers(cols: slice, device: torch.device, first: int = 0) -> Tensor:
-    return torch.arange(first + cols.start, first + cols.stop, dtype=torch.int32, device=device)

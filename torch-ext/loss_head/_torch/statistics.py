@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from .._common.blocks import Block, Gather, Logits
+from .._common.terms import top_logit
 from .._common.token_stats import DOT_SLACK, HEADROOM_NATS, IGNORED, LOWEST, SAFE_NATS, UNDERFLOW, Stat, Wanted
 from .scores import finish
 from .selected import take_selected
 from .slabs import (
-    column_numbers,
     logits_slabs,
     projected_logits,
     row_spans,
     slab_spans,
+    slab_targets,
+    times_factor,
     times_slope,
     to_unscaled_logits,
 )
@@ -45,43 +47,69 @@ def choose_exp_offset(block: Block, token_stats: Tensor, gather: Gather | None =
 def merge_slab(
     token_stats: Tensor,
     unscaled_logits: Tensor,
-    columns: Tensor,
+    first: int,
     targets: Tensor,
     vocab: int,
     logit_factor: float,
     wanted: Wanted,
-) -> None:
-    """Adds a slab to the totals, and sets the targets' entries of `unscaled_logits` to -inf."""
-    is_target = columns == targets[:, None]
-    has_target = is_target.any(1)
-    token_stats[Stat.TARGET] = torch.where(
-        has_target, torch.where(is_target, unscaled_logits, 0).sum(1), token_stats[Stat.TARGET]
-    )
+    overwrites: bool = True,
+) -> Tensor:
+    """Adds a slab whose first column is `first` to the totals. Returns its exponentials about the new TOP.
+
+    The targets' entries of `unscaled_logits` become -inf. Without `overwrites` the others stay as they are.
+    """
+    width, top, mass = unscaled_logits.shape[1], token_stats[Stat.TOP], token_stats[Stat.MASS]
+    own = slab_targets(targets, first, width)
+    has_target, target = own.present[:, 0], token_stats[Stat.TARGET]
+    torch.where(has_target, own.swap(unscaled_logits, -math.inf)[:, 0], target, out=target)
     if wanted & Wanted.TOP1:
-        earlier = torch.where(columns < targets[:, None], unscaled_logits, -math.inf).amax(1)
-        token_stats[Stat.EARLIER] = torch.maximum(token_stats[Stat.EARLIER], earlier)
-    unscaled_logits.masked_fill_(is_target, -math.inf)
+        # Only a tie at the top reads EARLIER, and `max` gives the first of equal entries.
+        highest, column = unscaled_logits.max(1)
+        token_stats[Stat.EARLIER].clamp_min_(torch.where(column < own.offsets[:, 0], highest, -math.inf))
+    else:
+        highest = unscaled_logits.amax(1)
 
-    old_base = token_stats[Stat.TOP].clamp_min(LOWEST)
-    token_stats[Stat.TOP] = torch.maximum(token_stats[Stat.TOP], unscaled_logits.amax(1))
-    base = token_stats[Stat.TOP].clamp_min(LOWEST)
-    gaps, drop = unscaled_logits - base[:, None], old_base - base
+    old_base = top.clamp_min(LOWEST)
+    base = torch.maximum(top, highest, out=top).clamp_min(LOWEST)
+    gaps, drop = torch.sub(unscaled_logits, base[:, None], out=unscaled_logits if overwrites else None), old_base - base
     if wanted & Wanted.MEAN:
+        shares = gaps / vocab
+        own.swap(shares, 0.0)
         token_stats[Stat.DEPTH] += torch.where(token_stats[Stat.SHARE] > 0, token_stats[Stat.SHARE] * drop, 0)
-        token_stats[Stat.DEPTH] += (gaps / vocab).masked_fill_(is_target, 0).sum(1)
-        token_stats[Stat.SHARE] += (len(columns) - has_target.float()) / vocab
+        token_stats[Stat.DEPTH] += shares.sum(1)
+        token_stats[Stat.SHARE] += (width - has_target.float()) / vocab
+        del shares
 
-    exponents, shift = gaps.mul_(logit_factor).clamp_min_(-UNDERFLOW), (drop * logit_factor).clamp_min_(-UNDERFLOW)
-    exps, decay = exponents.exp(), shift.exp()
+    exponents, shift = times_factor(gaps, logit_factor).clamp_min_(-UNDERFLOW), drop * logit_factor
+    exps, decay = exponents.exp(), shift.clamp_min_(-UNDERFLOW).exp()
     if wanted & Wanted.TAIL:
         below = torch.where(exponents < 0, exps, 0).sum(1)
-        token_stats[Stat.TAIL] = torch.where(drop < 0, decay * token_stats[Stat.MASS], token_stats[Stat.TAIL]) + below
+        token_stats[Stat.TAIL] = torch.where(drop < 0, decay * mass, token_stats[Stat.TAIL]) + below
     if wanted & Wanted.ENTROPY:
-        earlier = decay * (token_stats[Stat.MOMENT] - shift * token_stats[Stat.MASS])
-        token_stats[Stat.MOMENT] = earlier - exponents.mul_(exps).sum(1)
-    token_stats[Stat.MASS] = decay * token_stats[Stat.MASS] + exps.sum(1)
+        token_stats[Stat.MOMENT].sub_(shift * mass).mul_(decay).sub_(exponents.mul_(exps).sum(1))
+    mass.mul_(decay).add_(exps.sum(1))
     if wanted & Wanted.SQUARES:
-        token_stats[Stat.SQUARES] = decay.square() * token_stats[Stat.SQUARES] + exps.square_().sum(1)
+        token_stats[Stat.SQUARES].mul_(decay.square()).add_(torch.square(exps, out=exponents).sum(1))
+    return exps
+
+
+def _score_slab(block: Block, rows: slice, cols: slice, totals: Tensor, wanted: Wanted, out: Tensor | None) -> None:
+    """Stores the slab's E in `out`, after raising EXP_OFFSET wherever the logits so far would make that unsafe."""
+    transform, first = block.transform, block.first + cols.start
+    logit_factor, needs_slope = transform.logit_factor, out is not None and transform.tanh_scale is not None
+    unscaled_logits = projected_logits(block, rows, cols)
+    if block.selected is not None:
+        take_selected(block.selected.of(rows), unscaled_logits, first)
+    exps = merge_slab(
+        totals, unscaled_logits, first, block.targets[rows], block.vocab, logit_factor, wanted, not needs_slope
+    )
+    if out is None:
+        return
+    peak, exp_offset = torch.fmax(totals[Stat.TOP], totals[Stat.TARGET]), totals[Stat.EXP_OFFSET]
+    torch.where(times_factor(peak - exp_offset, logit_factor) > SAFE_NATS, peak, exp_offset, out=exp_offset)
+    if needs_slope:
+        times_slope(exps, unscaled_logits.clamp_min_(-1), transform)
+    torch.mul(exps, times_factor(top_logit(totals).sub_(exp_offset), logit_factor).exp_()[:, None], out=out)
 
 
 def score_block(
@@ -92,31 +120,21 @@ def score_block(
     summed: Tensor | None = None,
     finishes: bool = False,
 ) -> None:
-    logit_factor = block.transform.logit_factor
-    all_rows, all_cols = slab_spans(len(block.hidden), len(block.weight), block.workspace)
+    all_rows, all_cols = slab_spans(len(block.hidden), len(block.weight), block.workspace, token_stats.device)
     for rows in all_rows:
-        totals, exp_offsets = token_stats[:, rows], [token_stats[Stat.EXP_OFFSET, rows].clone()]
+        totals, exp_offsets = token_stats[:, rows], []
         for cols in all_cols:
-            unscaled_logits = projected_logits(block, rows, cols)
-            columns = column_numbers(cols, unscaled_logits.device, block.first)
-            if block.selected is not None:
-                take_selected(block.selected.of(rows), unscaled_logits, block.first + cols.start)
-            merge_slab(totals, unscaled_logits, columns, block.targets[rows], block.vocab, logit_factor, wanted)
-            if exps is not None:
-                peak = torch.fmax(totals[Stat.TOP], totals[Stat.TARGET])
-                exp_offsets.append(
-                    torch.where((peak - exp_offsets[-1]) * logit_factor > SAFE_NATS, peak, exp_offsets[-1])
-                )
-                values = (unscaled_logits - exp_offsets[-1][:, None]).mul_(logit_factor).exp_()
-                exps[rows, cols] = times_slope(values, unscaled_logits.clamp_min_(-1), block.transform)
+            exp_offsets.append(totals[Stat.EXP_OFFSET].clone())
+            _score_slab(block, rows, cols, totals, wanted, None if exps is None else exps[rows, cols])
         if exps is not None:
             # Torch cannot pick out the unsafe rows without a sync, so it projects none again. It rescales all that it
             # wrote under an earlier offset, in most rows by exactly 1.
-            totals[Stat.EXP_OFFSET] = exp_offsets[-1]
+            rises = torch.stack(exp_offsets).sub_(totals[Stat.EXP_OFFSET])
+            factors = times_factor(rises, block.transform.logit_factor).exp_()[:, :, None]
             written = [None if summed is None else summed[rows], *(exps[rows, cols] for cols in all_cols[:-1])]
-            for earlier, exp_offset in zip(written, exp_offsets):
+            for earlier, factor in zip(written, factors):
                 if earlier is not None:
-                    earlier.mul_(((exp_offset - exp_offsets[-1]) * logit_factor).exp_()[:, None])
+                    earlier.mul_(factor)
     if finishes:
         finish(token_stats, block.targets, block.vocab, block.transform, wanted)
 
@@ -126,11 +144,10 @@ def score_logits(logits: Logits, labels: Tensor, ignore_index: int, wanted: Want
     if len(labels):
         logits.targets.copy_(to_targets(labels, logits.columns, ignore_index))
         for rows, cols, _, unscaled_logits in logits_slabs(logits):
-            columns = column_numbers(cols, unscaled_logits.device)
             merge_slab(
                 token_stats[:, rows],
                 unscaled_logits,
-                columns,
+                cols.start,
                 logits.targets[rows],
                 logits.vocab,
                 logits.transform.logit_factor,
