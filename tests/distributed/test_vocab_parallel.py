@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import loss_head
+from free_memory import pretending
 from harness import (
     ALL_OUTPUTS,
     BF16,
@@ -28,6 +29,7 @@ from harness import (
     tensor,
     token_ids,
 )
+from loss_head._api import linear_call
 from loss_head._engine.backend import choose_backend
 from ranks import Outcome, compare, joined, logged_collectives, one_rank, own_inputs
 
@@ -367,3 +369,23 @@ def test_bad_input_is_named_before_any_collective(ranks, backend):
 def test_bad_groups(name, options, error, message):
     with pytest.raises(error, match=message):
         getattr(loss_head, name)(**inputs_for(name), **options)
+
+
+def with_free_memory(group, free, fits, *call):
+    budgets, real = [], linear_call.auto_budget
+    spy = mock.patch.object(linear_call, "auto_budget", lambda *args: (budgets.append(real(*args)), budgets[0])[1])
+    with pretending(free[group.rank()], fits[group.rank()]), spy:
+        return one_rank(group, *call), budgets[0]
+
+
+@pytest.mark.parametrize("name", [CE, JSD])
+@pytest.mark.parametrize(
+    ("free", "fits", "budget"),
+    [((2**30, 2**18), (True, True), 2**17), ((2**30, 0), (True, True), None), ((2**18, 2**18), (False, True), None)],
+)
+def test_ranks_with_unequal_free_memory_take_one_plan(ranks, name, free, fits, budget):
+    inputs, upstream = inputs_for(name, 300), {"loss": tensor(1.0)}
+    options = {"backend": "torch", "memory_budget": "auto"}
+    outcomes, budgets = zip(*ranks.run(2, with_free_memory, free, fits, name, inputs, upstream, options))
+    assert budgets == (budget, budget)
+    assert_gradients(joined(outcomes), expect(name, inputs, upstream)[1], inputs)

@@ -26,7 +26,7 @@ def on_the_gpu(tokens, width, vocab):
 
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
-@pytest.mark.parametrize("part", ["descriptors", "pointers", "fp32", "others"])
+@pytest.mark.parametrize("part", ["descriptors", "pointers", "fp32", "others", "plans"])
 def test_memcheck_finds_only_the_planted_fault(part):
     """Without torch's pool, each tensor is an allocation of its own."""
     command = [

@@ -58,6 +58,29 @@ def test_entropy_gradient(backend, gemms, dtype, train, size, softcap, expected)
     assert gemms(inputs) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("fields", [("logprobs", "entropy"), ("logprobs",)], ids=["right", "wrong"])
+@pytest.mark.parametrize(
+    ("train", "size", "softcap", "expected"),
+    [
+        (FROZEN, None, None, 2),
+        (FROZEN, TWO_BLOCKS, None, 3 - 144 / 400),
+        (FROZEN, None, 5.0, 3),
+        (None, None, None, 3),
+        (None, None, 5.0, 4),
+    ],
+)
+def test_a_hint_of_the_entropys_gradient(backend, gemms, fields, train, size, softcap, expected):
+    inputs = head(train=train) | {"differentiate": ("entropy",)}
+    compare(LOGPROBS, inputs, fields, backend=backend, memory_budget=size, softcap=softcap)
+    assert gemms(inputs) == pytest.approx(expected)
+
+
+def test_a_hint_of_a_score_that_is_not_asked_for_costs_nothing(backend, gemms):
+    inputs = head(train=FROZEN) | {"differentiate": ("entropy", "logsumexp")}
+    compare(LOGPROBS, inputs, backend=backend, memory_budget=ONE_TILE, outputs=())
+    assert gemms(inputs) == pytest.approx(2)
+
+
 @pytest.mark.parametrize(
     ("train", "size", "softcap", "expected"),
     [(None, None, None, 3), (None, ONE_CHUNK, None, 3), (FROZEN, ONE_CHUNK, None, 2), (None, ONE_CHUNK, 5.0, 4)],

@@ -1,10 +1,12 @@
 """Seeded draws over shapes, strides and options."""
 
+import contextlib
 import random
 
 import pytest
 import torch
 
+from free_memory import pretending
 from harness import (
     ALL_OUTPUTS,
     BF16,
@@ -64,6 +66,19 @@ def draw_outputs(draw):
     ]
 
 
+def compare_as_drawn(draw, name, inputs, differentiate, dtype, **options):
+    """Some linear calls get an FP32 head under autocast, and some get their budget from the free memory."""
+    with contextlib.ExitStack() as stack:
+        if options.get("memory_budget") and draw.random() < 0.4:
+            stack.enter_context(pretending(2 * options["memory_budget"]))
+            options["memory_budget"] = "auto"
+        same_dtype = inputs.get("teacher_weight", inputs.get("weight", inputs.get("logits"))).dtype == dtype
+        if "weight" in inputs and dtype != FP32 and same_dtype and draw.random() < 0.4:
+            stack.enter_context(torch.autocast(DEVICE.type, dtype))
+            inputs["weight"] = inputs["weight"].detach().float().requires_grad_(inputs["weight"].requires_grad)
+        compare(name, inputs, differentiate, error=ERROR[dtype], **options)
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_linear(backend, seed):
     draw, _ = random.Random(seed), torch.manual_seed(seed)
@@ -79,6 +94,7 @@ def test_linear(backend, seed):
     if draw.random() < 0.5:
         name = "linear_logprobs"
         options["outputs"], differentiate = draw_outputs(draw)
+        inputs["differentiate"] = draw.choice([(), ("entropy",)])
     else:
         name, differentiate = "linear_cross_entropy", ["loss"]
         options |= {
@@ -89,7 +105,7 @@ def test_linear(backend, seed):
         }
         if options["reduction"] == "mean":
             options["num_items_in_batch"] = draw.choice([None, 7, 0.5, torch.tensor(11)])
-    compare(name, inputs, differentiate, backend=backend, error=ERROR[dtype], **options)
+    compare_as_drawn(draw, name, inputs, differentiate, dtype, backend=backend, **options)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -117,9 +133,10 @@ def test_ids_and_support(backend, seed):
     inputs["ids"] = restride(token_ids(labels.shape, draw.choice([1, 6, 140]), options["vocab_size"]), draw)
     if draw.random() < 0.5:
         inputs["support"] = restride(token_ids(labels.shape, 30, options["vocab_size"], including=labels).int(), draw)
-    compare(
-        name, inputs, [*differentiate, "id_logprobs"], backend=backend, outputs=outputs, error=ERROR[dtype], **options
-    )
+    if more:
+        inputs["differentiate"] = draw.choice([(), ("entropy",)])
+    differentiate.append("id_logprobs")
+    compare_as_drawn(draw, name, inputs, differentiate, dtype, backend=backend, outputs=outputs, **options)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -144,7 +161,7 @@ def test_divergence(backend, seed):
         "memory_budget": draw.choice([None, ONE_TILE, ONE_CHUNK]),
         "skip_ignored": draw.random() < 0.7,
     }
-    compare("linear_jsd", inputs, backend=backend, error=ERROR[dtype], **options)
+    compare_as_drawn(draw, "linear_jsd", inputs, None, dtype, backend=backend, **options)
 
 
 def test_shifted_views(backend):

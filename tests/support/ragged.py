@@ -37,6 +37,19 @@ def others():
         backward(loss_head.linear_jsd(**pair(tokens, 72, 1001, bias=True), reduction="none").loss)
 
 
+def donated_and_hinted():
+    for budget in (None, 0, 340_000):
+        inputs = head(389, 264, 1001, FP32, ignored=0.1)
+        with torch.autocast("cuda", BF16):
+            backward(loss_head.linear_logprobs(**inputs, memory_budget=budget).logprobs)
+            loss_head.linear_cross_entropy(**inputs, memory_budget=budget).loss.backward()
+        frozen = head(389, 264, 1001, ignored=0.1, train=("hidden",))
+        scores = loss_head.linear_logprobs(**frozen, memory_budget=budget, differentiate=["entropy"])
+        backward(scores.logprobs, scores.entropy)
+    out, dz, states = (randn(rows, cols).bfloat16() for rows, cols in ((1001, 264), (4099, 1024), (4099, 264)))
+    products.multiply(out, dz[:, :1001].T, states, shares_device=True)
+
+
 def pointers():
     products.matmul.has_out_dtype = lambda *_: False
     linear(FP16, 35, skip_ignored=False)
@@ -47,6 +60,7 @@ PARTS = {
     "pointers": pointers,
     "fp32": lambda: linear(FP32, 17),
     "others": others,
+    "plans": donated_and_hinted,
 }
 
 if __name__ == "__main__":

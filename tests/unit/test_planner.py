@@ -15,6 +15,7 @@ QWEN = Options(
     Sharding(151936, 151936), Transform(), "auto", -100, ("entropy",), weight_grad=True, width=4096, itemsize=2
 )
 FROZEN = QWEN._replace(weight_grad=False)
+AUTOCAST = QWEN._replace(fp32_head=True, donates=True)
 
 
 def plan(options, tokens):
@@ -37,6 +38,12 @@ def plan(options, tokens):
         (QWEN._replace(label_smoothing=0.1, transform=CAPPED), 8192, Strategy.RECOMPUTE, 1),
         (QWEN._replace(reduction="sum", fp32_head=True), 8192, Strategy.KEEP, 6),
         (QWEN._replace(reduction="sum", fp32_head=True, width=1024), 8192, Strategy.CHUNKS, 6),
+        (AUTOCAST, 8192, Strategy.KEEP, 1),
+        (AUTOCAST._replace(reduction="sum", width=8192), 65536, Strategy.CHUNKS, 43),
+        (AUTOCAST._replace(reduction="sum", itemsize=4), 8192, Strategy.CHUNKS, 11),
+        (QWEN._replace(reduction="sum", width=1024), 8192, Strategy.CHUNKS, 3),
+        (FROZEN._replace(width=1024), 8192, Strategy.FROZEN, 4),
+        (FROZEN._replace(entropy_grad=True), 8192, Strategy.KEEP, 4),
     ],
 )
 def test_choice(options, tokens, strategy, blocks):
@@ -68,7 +75,7 @@ OPTIONS = st.builds(
     label_smoothing=st.sampled_from([0.0, 0.1]),
     transform=st.sampled_from([Transform(), CAPPED]),
     budget=st.none() | st.integers(0, 2**22) | st.integers(0, 2**34),
-    **dict.fromkeys(("hidden_grad", "weight_grad", "bias_grad", "fp32_head"), st.booleans()),
+    **dict.fromkeys(("hidden_grad", "weight_grad", "bias_grad", "fp32_head", "donates", "entropy_grad"), st.booleans()),
 )
 
 
@@ -112,6 +119,8 @@ LLAMA = QWEN._replace(sharding=Sharding(128256, 128256), reduction="sum")
         (LLAMA, 65536, Strategy.CHUNKS, 4480, 896),
         (LLAMA._replace(reduction="none"), 65536, Strategy.RECOMPUTE, 4480, 896),
         (LLAMA._replace(fp32_head=True), 4096, Strategy.CHUNKS, 1408, 512),
+        (LLAMA._replace(fp32_head=True, donates=True), 4096, Strategy.KEEP, 4096, 1024),
+        (LLAMA._replace(fp32_head=True, donates=True, itemsize=4), 4096, Strategy.CHUNKS, 1024, 512),
         (LLAMA._replace(weight_grad=False), 4096, Strategy.FROZEN, 2048, 768),
         (LLAMA._replace(weight_grad=False, hidden_grad=False), 4096, Strategy.STATISTICS, 4096, 1024),
         (LLAMA._replace(budget=0), 4096, Strategy.CHUNKS, 1, 1),

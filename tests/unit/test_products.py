@@ -80,3 +80,25 @@ def test_dw_sums_the_live_rows(family, dtype, out_dtype, add, live, transposed):
 def test_which_is_chosen_on_an_h100(triton_tiles, monkeypatch, rows, cols, depth, add, ours):
     monkeypatch.setattr(triton_tiles, "processor", lambda device: triton_tiles.Processor("hopper", 132))
     assert products._is_faster(rows, cols, depth, add, DEVICE) == ours
+
+
+@pytest.mark.parametrize(
+    ("shares_device", "carveout", "programs"),
+    [(False, None, 5), (True, None, 8), (False, 2, 3), (True, 2, 3), (True, 9, 1)],
+)
+def test_dw_beside_another_kernel(triton_tiles, monkeypatch, shares_device, carveout, programs):
+    """The product has 8 tiles, for a GPU of 5 multiprocessors."""
+    from loss_head._triton import products
+
+    launched, real = [], products.launch
+    monkeypatch.setattr(triton_tiles, "processor", lambda _: triton_tiles.Processor("hopper", 5))
+    monkeypatch.setattr(products, "_LEAST_DEPTH_TO_SHARE", 64)
+    monkeypatch.setattr(products, "launch", lambda *args, **options: (launched.append(args[1]), real(*args, **options)))
+    dz, states, out = randn(70, 1024).bfloat16(), randn(70, 64).bfloat16(), randn(1024, 64)
+    torch._C._set_sm_carveout_experimental(carveout)
+    try:
+        products.multiply(out, dz.T, states, shares_device=shares_device)
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+    assert launched[-1] == programs
+    torch.testing.assert_close(out.double(), dz.double().T @ states.double(), rtol=1e-5, atol=1e-4)

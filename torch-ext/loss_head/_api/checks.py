@@ -207,19 +207,29 @@ def no_overlap(demand: str, values: Tensor) -> None:
         reach += stride * (size - 1)
 
 
-def memory_budget(value: Any) -> int | None:
-    if value is None:
-        return None
+def memory_budget(value: Any) -> int | str | None:
+    if isinstance(value, str) and value != "auto":
+        raise TypeError(f"memory_budget must be a number of bytes, math.inf, 'auto' or None, got the str {value!r}")
+    if value is None or isinstance(value, str):
+        return value
     value = real("memory_budget", value)
     if not value >= 0:
         raise ValueError(f"memory_budget must be a number of bytes that is not negative, math.inf or None, got {value}")
     return _NO_CAP if value > _NO_CAP else int(value)
 
 
+def _names(name: str, value: Any, choices: Sequence[str]) -> list[str]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a collection of names, such as ('entropy',), got {value!r}")
+    return [choice(f"each name in {name}", entry, choices) for entry in value]
+
+
 def outputs(value: Any, with_ids: bool) -> tuple[str, ...]:
     """Returns the scores to make beside the label's logprob, in a fixed order."""
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        raise TypeError(f"outputs must be a collection of names, such as ('entropy',), got {value!r}")
     implied = ("id_logprobs",) if with_ids else ()
-    names = [choice("each name in outputs", name, ("logprobs", *_OUTPUTS, *implied)) for name in value]
+    names = _names("outputs", value, ("logprobs", *_OUTPUTS, *implied))
     return *[name for name in _OUTPUTS if name in names], *implied
+
+
+def differentiate(value: Any) -> list[str]:
+    return _names("differentiate", value, ("logprobs", "entropy", "logsumexp", "id_logprobs"))

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.options import Options
+from .._common.options import Options, Sharding
 from .._common.records import Inputs
+from .._engine.auto_budget import auto_budget
 from . import checks as check
 
 
@@ -27,16 +28,18 @@ def linear_call(
 ) -> tuple[Options, Inputs]:
     """Checks the keywords that are named here. `tensors` and `checked` are further fields of the two records."""
     grad_enabled, (rows, head) = torch.is_grad_enabled(), gemm_operands(hidden, weight)
+    budget, learns = check.memory_budget(memory_budget), grad_enabled and weight.requires_grad
     options = Options(
         backend=check.backend(backend),
         hidden_grad=grad_enabled and hidden.requires_grad,
-        weight_grad=grad_enabled and weight.requires_grad,
+        weight_grad=learns,
         bias_grad=grad_enabled and bias is not None and bias.requires_grad,
         width=head.shape[1],
         itemsize=head.element_size(),
         fp32_head=weight.dtype == torch.float32,
+        donates=learns and _may_donate(weight, head, checked["sharding"]),
         skip_ignored=check.flag("skip_ignored", skip_ignored),
-        budget=check.memory_budget(memory_budget),
+        budget=None if isinstance(budget, str) else budget,
         **checked,
     )
     if divisor is not None and options.sharding.ranks > 1:
@@ -44,7 +47,20 @@ def linear_call(
         compared = divisor.detach() if isinstance(divisor, Tensor) else rows.new_ones((), dtype=torch.float32) * divisor
         tensors = {**tensors, "divisor": compared}
     buffer = check.weight_grad(weight_grad, weight, options.weight_grad)
-    return options, Inputs(rows, head, bias, grad_buffer=buffer if options.weight_grad else None, **tensors)
+    inputs = Inputs(rows, head, bias, grad_buffer=buffer if options.weight_grad else None, **tensors)
+    if isinstance(budget, str):
+        options = options._replace(budget=auto_budget(options, inputs))
+    return options, inputs
+
+
+def _may_donate(weight: Tensor, head: Tensor, sharding: Sharding) -> bool:
+    """Whether forward can save a tensor that dW fits: our 16-bit copy of an FP32 head, or an early FP32 dW.
+
+    The latter has no rows for a head's padding. In a compiled graph, an op's result may not share an input's memory.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    return head.shape[0] == sharding.widest if head.dtype == torch.float32 else weight.dtype == torch.float32
 
 
 def gemm_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +71,7 @@ def gemm_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     elif dtype != weight.dtype:
         dtype = torch.promote_types(dtype, weight.dtype)
     hidden = hidden if hidden.dtype == dtype else hidden.to(dtype)
-    weight = weight if weight.dtype == dtype else weight.to(dtype)
+    weight = weight if weight.dtype == dtype else weight.to(dtype, memory_format=torch.contiguous_format)
     return hidden if hidden.ndim == 2 else hidden.reshape(-1, hidden.shape[-1]), weight
 
 

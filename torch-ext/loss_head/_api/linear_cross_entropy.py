@@ -33,7 +33,7 @@ def linear_cross_entropy(
     temperature: float = 1.0,
     ignore_index: int = -100,
     vocab_size: int | None = None,
-    memory_budget: float | None = None,
+    memory_budget: float | str | None = None,
     skip_ignored: bool = True,
     vocab_group: ProcessGroup | None = None,
     sequence_parallel: bool = False,

@@ -35,7 +35,7 @@ def linear_jsd(
     softcap: float | None = None,
     temperature: float = 1.0,
     vocab_size: int | None = None,
-    memory_budget: float | None = None,
+    memory_budget: float | str | None = None,
     skip_ignored: bool = True,
     vocab_group: ProcessGroup | None = None,
     sequence_parallel: bool = False,

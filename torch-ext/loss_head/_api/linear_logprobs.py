@@ -25,6 +25,7 @@ def linear_logprobs(
     *,
     bias: Tensor | None = None,
     outputs: Iterable[str] = ("entropy",),
+    differentiate: Iterable[str] = (),
     ids: Tensor | None = None,
     support: Tensor | None = None,
     logit_scale: float = 1.0,
@@ -32,7 +33,7 @@ def linear_logprobs(
     temperature: float = 1.0,
     ignore_index: int = -100,
     vocab_size: int | None = None,
-    memory_budget: float | None = None,
+    memory_budget: float | str | None = None,
     skip_ignored: bool = True,
     vocab_group: ProcessGroup | None = None,
     sequence_parallel: bool = False,
@@ -47,6 +48,8 @@ def linear_logprobs(
         labels: `[...]` in int32 or int64. They are not shifted.
         bias: `[V]`. It may hold -inf.
         outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
+        differentiate: `("entropy",)` if the loss will depend on it, which saves a frozen head one or two GEMMs. It only
+            chooses the plan, so results and gradients are right whatever it says.
         ids: `[..., K]`, padded with -1: more tokens to score, into `id_logprobs`. With them `labels` may be None.
         support: `[..., S]`, padded with -1: the set that a sampler drew from. `logprobs` and `id_logprobs` are then
             normalised over it, and are -inf without gradient outside it.
@@ -55,7 +58,8 @@ def linear_logprobs(
         temperature: Divides them last.
         ignore_index: Rows with this label score 0 and add to no gradient, whatever they hold.
         vocab_size: The true vocabulary of a padded head. Later rows leave the softmax and get zero gradient.
-        memory_budget: Bytes of token-by-vocabulary scratch that the call may hold; `math.inf` for no cap.
+        memory_budget: Bytes of token-by-vocabulary scratch that the call may hold; `math.inf` for no cap. "auto" takes
+            what makes the call fastest, up to half of the GPU's free memory.
         skip_ignored: Ignored rows cost no GEMM time, for one host sync. False makes none.
         vocab_group: The ranks that each hold an equal slice of the vocabulary, in rank order. `weight` and `bias` are
             this rank's. Labels, ids and `vocab_size` are the whole vocabulary's, and the same on every rank.
@@ -75,6 +79,7 @@ def linear_logprobs(
         skip_ignored=skip_ignored,
         backend=backend,
         transform=check.transform(logit_scale, softcap, temperature),
+        entropy_grad="entropy" in check.differentiate(differentiate) and "entropy" in fields["outputs"],
         # The count may be symbolic, and the branch makes the comparison a plain bool.
         many_selected=True if are_many(selected, sharding.widest) else False,  # noqa: SIM210
         **fields,

@@ -32,7 +32,7 @@ def save(ctx: Any, options: Options, inputs: Inputs, saved: Saved) -> None:
     # These stay on `ctx` because saved-tensor hooks may copy tensors. A copy would lose the overwritten flag, and dW
     # would miss the caller's buffer.
     ctx.host_state, ctx.grad_buffer = saved.host_state, inputs.grad_buffer
-    ctx.options, ctx.overwritten = options, False
+    ctx.options, ctx.overwritten, ctx.donated = options, False, False
     if options.sharding.group:  # The options hold only the group's name, which does not keep a wrapper alive.
         ctx.wrapper = wrapper_named(options.sharding.group)
     fields, dropped = dict(zip(_FIELDS, (*inputs, *saved))), _NOT_SAVED
@@ -69,8 +69,19 @@ def restore(ctx: Any) -> tuple[Inputs, Saved]:
     return Inputs._make(values[:_INPUTS]), Saved._make(values[_INPUTS:])
 
 
+def donates(ctx: Any) -> bool:
+    """Whether this backward may overwrite what forward saved, because autograd will free that when it returns."""
+    ctx.donated = ctx.options.donates and not torch._C._autograd._get_current_graph_task_keep_graph()
+    return ctx.donated
+
+
 def check_backward(ctx: Any) -> None:
-    """Raises if the logits are gone, or if autograd wants a gradient that forward did not plan for."""
+    """Raises if the saved tensors are gone, or if autograd wants a gradient that forward did not plan for."""
+    if ctx.donated:  # Autograd would raise too, unless the first backward failed on its way.
+        raise RuntimeError(
+            "Trying to backward through the graph a second time, but loss_head's first backward has used up its saved "
+            "tensors. Pass retain_graph=True to the first"
+        )
     if ctx.overwritten:
         raise RuntimeError("token_logprobs cannot run a second backward: inplace_backward=True overwrote the logits")
     planned = ctx.options.hidden_grad, ctx.options.weight_grad, ctx.options.bias_grad

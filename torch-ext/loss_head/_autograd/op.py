@@ -22,7 +22,7 @@ from .._engine.jsd import JsdScorer
 from .._engine.logprobs import LogprobScorer
 from .._ops import add_op_namespace_prefix
 from . import shapes
-from .context import check_backward, restore, save
+from .context import check_backward, donates, restore, save
 from .eager import is_plain, records_graph, refuse_tangents
 from .schema import flat_options, flat_results, is_absent, read_arguments, read_results, schema
 
@@ -86,8 +86,11 @@ class Op:
     def _forward(self, options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
         return run_on(inputs.hidden.device, self._engine_forward, options, inputs)
 
-    def _backward(self, options: Options, inputs: Inputs, saved: Saved, upstream: Outputs) -> Gradients:
-        return run_on(saved.token_stats.device, self._engine_backward, options, inputs, saved, upstream)
+    def _backward(
+        self, options: Options, inputs: Inputs, saved: Saved, upstream: Outputs, donated: bool = False
+    ) -> Gradients:
+        backward = functools.partial(self._engine_backward, donated=True) if donated else self._engine_backward
+        return run_on(saved.token_stats.device, backward, options, inputs, saved, upstream)
 
     def _eager_forward(self, ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
         """Autograd spends time on each argument and result, so it sees only those that can have a gradient."""
@@ -114,7 +117,7 @@ class Op:
             if is_plain(tensors) and not records_graph():
                 if buffer is not None:
                     torch.autograd.graph.increment_version(buffer)
-                gradients = self._backward(options, inputs, saved, upstream)
+                gradients = self._backward(options, inputs, saved, upstream, donates(ctx))
             else:
                 op = self._backward_op if buffer is None else self._backward_into_op
                 gradients = read_results(

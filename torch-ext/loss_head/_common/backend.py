@@ -193,11 +193,13 @@ class Backend(Protocol):
         factor: Tensor | None = None,
         scatter: Tensor | None = None,
         count: Tensor | None = None,
+        shares_device: bool = False,
     ) -> None:
         """`out[scatter] = factor * (a @ b)`, or `+=` into an FP32 `out`, rounded once. `a` is a block of dZ, or dZᵀ.
 
         `factor` is a scalar, or has one entry for each row. `scatter` needs the latter and no `add`, and then acts as
         in `scale_rows`. The tokens from `count` on may hold anything: they add nothing to a sum over tokens.
+        `shares_device` says that a collective may be holding some of the multiprocessors.
         """
 
     def skips_rows(self, weight: Tensor, out: Tensor | None, rows: int, cols: int, add: bool) -> bool:

@@ -55,6 +55,8 @@ class Options(NamedTuple):
     width: int = 0
     itemsize: int = 0  # This is the size of the GEMMs' operands, after any cast.
     fp32_head: bool = False  # The caller's weight is FP32, whatever autocast made of it.
+    donates: bool = False  # A graph's last backward may return dW in the memory of a tensor that forward saved.
+    entropy_grad: bool = False  # The caller expects to differentiate the entropy. This only chooses the plan.
     budget: int | None = None
     skip_ignored: bool = False
 
@@ -70,6 +72,11 @@ class Options(NamedTuple):
     def summed(self) -> bool:
         """Whether the loss is one number, so that forward knows the upstream gradient up to a factor."""
         return self.reduction in ("sum", "mean")
+
+    @property
+    def narrows_head(self) -> bool:
+        """Whether the GEMMs read our own 16-bit copy of an FP32 head."""
+        return self.fp32_head and self.itemsize < 4
 
     @property
     def selects(self) -> bool:

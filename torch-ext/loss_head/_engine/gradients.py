@@ -39,9 +39,9 @@ class GradientSums:
     Buffers are allocated when they are first written, so dW never stands beside the temporaries of dX.
     """
 
-    def __init__(self, call: Call, early: bool = False) -> None:
+    def __init__(self, call: Call, early: bool = False, donated: bool = False) -> None:
         """Early sums go into the saved buffer, where dX stays unscaled and in the engine's order of tokens."""
-        self._call, self._early = call, early
+        self._call, self._early, self._donated = call, early, donated
         self._adds_to_buffer = not early and call.inputs.grad_buffer is not None
         start = call.early_gradients() if early else Gradients(weight=call.inputs.grad_buffer)
         self._hidden_sum, self._weight, self._bias = start
@@ -65,10 +65,11 @@ class GradientSums:
         if options.weight_grad:
             states, factor = block.states or self.scaled_states(block.scale, rows)
             out, add = self._weight_sum(block), rows.start > 0 or self._adds_to_buffer
-            multiply(out, block.values.T, states, add=add, factor=factor, count=self._call.live_count(rows))
+            count, shares = self._call.live_count(rows), not (self._receive_hidden is None or self._call.shard.is_whole)
+            multiply(out, block.values.T, states, add=add, factor=factor, count=count, shares_device=shares)
 
     def rescale(self, grad_loss: Tensor) -> None:
-        """Scales the early gradients by the real upstream one. They stay as they are, for a second backward."""
+        """Scales the early gradients by the real upstream one. Unless donated, they stay for a second backward."""
         call, cols = self._call, slice(0, self._call.shard.columns)
         early, upstream, rows = call.early_gradients(), call.divided(grad_loss), slice(0, call.tokens.active)
         # With no scored token the sums are 0. They must stay 0 even if the caller has divided the loss by that count.
@@ -148,10 +149,25 @@ class GradientSums:
         if self._weight is None:
             weight, columns = self._call.inputs.weight, self._call.shard.columns
             assert weight is not None
-            self._weight = weight.new_empty(weight.shape)
+            self._weight = self._donated_weight(weight)
+            if self._weight is None:
+                self._weight = weight.new_empty(weight.shape)
             if columns < weight.shape[0]:
                 self._weight[columns:].zero_()
         return self._weight
+
+    def _donated_weight(self, weight: Tensor) -> Tensor | None:
+        """Returns the saved memory that dW may take, if there is any.
+
+        A 16-bit copy of the head can take it, because a block's dW is written after the last read of its rows of W.
+        Otherwise dW is FP32, and an early one is scaled where it lies.
+        """
+        call = self._call
+        if self._donated and call.options.narrows_head:
+            return weight.data if weight.is_contiguous() else None
+        if self._donated and call.plan.early_gradients:
+            return call.saved_buffer.view(torch.float32)[: weight.numel()].view(weight.shape)
+        return None
 
     def _bias_out(self) -> Tensor:
         if self._bias is None:

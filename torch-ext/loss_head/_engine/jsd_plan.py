@@ -6,7 +6,7 @@ import functools
 
 from .._common.options import Options
 from .._common.tiling import MIB, TILE_COLS, TILE_ROWS, col_pitch
-from .plan import Plan, Strategy, budget_for, early_gradient_sizes, even_rows, workspace_of
+from .plan import Plan, Strategy, budget_holding, early_gradient_sizes, even_rows, trainable_budget, workspace_of
 
 # The two models' FP32 logits take this much for each token and column.
 _LOGIT_BYTES = 8
@@ -22,18 +22,24 @@ def _row_bytes(options: Options) -> int:
     return col_pitch(options.sharding.widest) * options.itemsize
 
 
+def _head_budget(options: Options, strategy: Strategy) -> int:
+    return trainable_budget(options, strategy) if options.weight_grad else 448 * MIB
+
+
 def _tokens_kept_whole(options: Options) -> int:
     """A third of the budget is left for the FP32 logits."""
-    return _usable(budget_for(options, Strategy.KEEP)) * 2 // 3 // _row_bytes(options)
+    budget = _head_budget(options, Strategy.KEEP) if options.budget is None else options.budget
+    return _usable(budget) * 2 // 3 // _row_bytes(options)
 
 
 def unkept_strategy(options: Options) -> Strategy:
     """Returns the strategy where dZ does not fit, or is not worth keeping."""
     if not (options.weight_grad or options.bias_grad):
         return Strategy.FROZEN if options.hidden_grad else Strategy.STATISTICS
-    # Backward scales the early dW into a second tensor. In FP32 that doubles it, which a default must afford.
+    # Without donation, backward scales the early dW into a second tensor, which a default must afford in FP32.
     too_costly = (
         options.budget is None
+        and not options.donates
         and options.itemsize == 4
         and options.weight_grad
         and 4 * options.sharding.widest * options.width > 1024 * MIB
@@ -47,10 +53,10 @@ def _budget(options: Options, strategy: Strategy, total: int) -> int:
         return options.budget
     tiles = min(total, 4096) * 32768 * _LOGIT_BYTES
     if strategy not in (Strategy.CHUNKS, Strategy.RECOMPUTE):
-        return max(budget_for(options, strategy), 448 * MIB) + tiles
+        return _head_budget(options, strategy) + tiles
     # A head that was cast costs a copy. Beside the FP32 sums of dW, that copy uses up the default's margin.
-    is_cast = options.fp32_head and options.weight_grad and options.itemsize < 4
-    return max(tiles, 448 * MIB) if is_cast else max(budget_for(options, Strategy.CHUNKS), 448 * MIB) + tiles
+    is_cast = options.narrows_head and options.weight_grad
+    return max(tiles, 448 * MIB) if is_cast else _head_budget(options, Strategy.CHUNKS) + tiles
 
 
 def _rows_within(room: int, bytes_per_row: int, tokens: int, vocab: int) -> int:
@@ -59,12 +65,23 @@ def _rows_within(room: int, bytes_per_row: int, tokens: int, vocab: int) -> int:
     return even_rows(tokens, limit) if limit >= TILE_ROWS else min(tokens, limit)
 
 
+def _strategy(options: Options, total: int) -> Strategy:
+    strategy = unkept_strategy(options)
+    fits = strategy in (Strategy.CHUNKS, Strategy.RECOMPUTE) and total <= _tokens_kept_whole(options)
+    return Strategy.KEEP if fits else strategy
+
+
+def budget_range(options: Options, total: int) -> tuple[int, int]:
+    """Returns the budget that this call gets, and the budget beyond which it becomes no faster."""
+    strategy = _strategy(options, total)
+    gains = strategy in (Strategy.CHUNKS, Strategy.RECOMPUTE)
+    return _budget(options, strategy, total), budget_holding(options, total) * 3 // 2 + 8 if gains else 0
+
+
 @functools.lru_cache(maxsize=1024)
 def choose_plan(options: Options, total: int) -> Plan:
     """`total` counts ignored rows too, because the saved buffer is sized before the host knows which those are."""
-    strategy = unkept_strategy(options)
-    if strategy in (Strategy.CHUNKS, Strategy.RECOMPUTE) and total <= _tokens_kept_whole(options):
-        strategy = Strategy.KEEP
+    strategy = _strategy(options, total)
     budget, rows = _budget(options, strategy, total), max(total, 1)
     room = _usable(budget)
     if strategy not in (Strategy.STATISTICS, Strategy.KEEP):

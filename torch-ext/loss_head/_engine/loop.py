@@ -61,10 +61,12 @@ def forward(scorer_type: type[Scorer], options: Options, inputs: Inputs) -> tupl
     return outputs, call.saved._replace(host_state=new_host_state(call.tokens))
 
 
-def backward(scorer_type: type[Scorer], options: Options, inputs: Inputs, saved: Saved, upstream: Outputs) -> Gradients:
-    """`inputs` has the hidden states of all ranks."""
+def backward(
+    scorer_type: type[Scorer], options: Options, inputs: Inputs, saved: Saved, upstream: Outputs, donated: bool = False
+) -> Gradients:
+    """`inputs` has the hidden states of all ranks. `donated` says that nothing will read the saved tensors again."""
     call = _resume(scorer_type, options, inputs, saved)
-    sums = GradientSums(call)
+    sums = GradientSums(call, donated=donated)
     if not call.plan.early_gradients:
         _add_gradients(call, scorer_type(call), call.walked_rows, upstream, sums)
     elif upstream.loss is not None and call.tokens.active and call.shard.columns:

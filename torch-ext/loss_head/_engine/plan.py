@@ -15,6 +15,11 @@ from .._common.tiling import MIB, NARROWEST_TILE, TILE_COLS, TILE_ROWS, col_pitc
 
 # This many rows bound the copies of a block's hidden states, where nothing asks for taller blocks. FP32 gets half.
 _MAX_ROWS = 16384
+# A chunk of fewer rows has too short a GEMM to hide its pass over the FP32 sum of dW.
+_FAST_CHUNK_ROWS = 3072
+_MOST_FROZEN_BYTES = 704 * MIB
+# Blocks that are not kept get no faster beyond this budget.
+_FAST_BLOCK_BYTES = 4096 * MIB
 
 
 class Strategy(enum.Enum):
@@ -49,16 +54,48 @@ def are_many(selected: int, vocab: int) -> bool:
 
 
 def budget_for(options: Options, strategy: Strategy) -> int:
-    """The defaults keep the peak within 0.5 GiB of a head that sums dW in FP32 and then casts it."""
     if options.budget is not None:
         return options.budget
     if strategy is Strategy.STATISTICS:
         return 128 * MIB
     if not options.weight_grad:
-        return 256 * MIB
-    # Such a head holds 6 bytes per weight; we hold 2 beside kept scratch and 4 beside chunks. An FP32 head has no cast.
-    spare_bytes = 0 if options.fp32_head else 2 if strategy is Strategy.CHUNKS else 4
+        # Each block has a fixed cost, which a narrow head's GEMMs outweigh only in larger blocks. For the entropy's
+        # gradient, all that is kept saves a projection. A copy of the head leaves no room for either.
+        wanted = _MOST_FROZEN_BYTES if options.entropy_grad else min(2**40 // options.width, _MOST_FROZEN_BYTES)
+        return 256 * MIB if options.narrows_head else max(wanted, 256 * MIB)
+    budget = trainable_budget(options, strategy)
+    if strategy is Strategy.CHUNKS and not options.fp32_head:
+        return max(budget, min(budget_holding(options, _FAST_CHUNK_ROWS), budget + 256 * MIB))
+    return budget
+
+
+def trainable_budget(options: Options, strategy: Strategy) -> int:
+    """Keeps the peak within 0.5 GiB of a head that sums dW in FP32 and then casts it, in 6 bytes for each weight.
+
+    The scratch gets what we leave of those 6. A 16-bit dW takes 2, and an early dW takes 4.
+    """
+    if not options.fp32_head:
+        spare_bytes = 2 if strategy is Strategy.CHUNKS else 4
+    elif options.donates and options.narrows_head and strategy is not Strategy.CHUNKS:
+        spare_bytes = 4  # Our copy of the head becomes dW, and the scratch is freed before autograd widens that.
+    else:
+        spare_bytes = 0
     return spare_bytes * options.sharding.widest * options.width + 512 * MIB
+
+
+def budget_holding(options: Options, rows: int) -> int:
+    """Returns a budget whose block can have this many whole rows."""
+    return rows * col_pitch(options.sharding.widest) * options.itemsize * 8 // 7 + 8
+
+
+def budget_range(options: Options, total: int) -> tuple[int, int]:
+    """Returns the budget that this call gets, and the budget beyond which it becomes no faster."""
+    strategy, whole = choose_strategy(options, total), budget_holding(options, total)
+    if strategy is Strategy.STATISTICS:
+        whole = 0
+    elif strategy in (Strategy.FROZEN, Strategy.RECOMPUTE):
+        whole = min(whole, _FAST_BLOCK_BYTES)
+    return budget_for(options, strategy), whole
 
 
 def workspace_of(budget: int) -> int:
@@ -82,20 +119,22 @@ def _base_strategy(options: Options) -> Strategy:
     head_grad = options.weight_grad or options.bias_grad
     if not (options.hidden_grad or head_grad):
         return Strategy.STATISTICS
-    if options.label_smoothing > 0 and options.transform.tanh_scale is not None:
-        # Smoothing needs the tanh's derivative on its own, and E holds only its product with the exponential.
+    is_row_scale = not (options.label_smoothing > 0 or options.entropy_grad)
+    if not is_row_scale and options.transform.tanh_scale is not None:
+        # These gradients need the tanh's derivative on its own, and E holds only its product with the exponential.
         return Strategy.RECOMPUTE
-    if head_grad or options.label_smoothing > 0 or options.many_selected:
+    if head_grad or not is_row_scale or options.many_selected:
         return Strategy.KEEP
     # The gradient under a support has no use for E @ W.
     return Strategy.RECOMPUTE if options.supported else Strategy.FROZEN
 
 
 def _may_chunk(options: Options) -> bool:
-    # Backward scales the early dW into a second tensor. For an FP32 head that doubles it, which a default must afford.
+    # Without donation, backward scales the early dW into a second tensor, which a default must afford for an FP32 head.
     too_costly = (
         options.budget is None
         and options.fp32_head
+        and not options.donates
         and options.weight_grad
         and 4 * options.sharding.widest * options.width > 768 * MIB
     )

@@ -78,6 +78,14 @@ class Shard:
         if not self.is_whole and values.numel():
             dist.all_reduce(values, group=self._group)
 
+    def least(self, value: int, device: torch.device) -> int:
+        """Returns the lowest of the ranks' values. With other ranks, the host waits for it."""
+        if self.is_whole:
+            return value
+        lowest = torch.full((1,), value, dtype=torch.int64, device=device)
+        dist.all_reduce(lowest, op=dist.ReduceOp.MIN, group=self._group)
+        return int(lowest)
+
     def all_tokens(self, hidden: Tensor) -> Tensor:
         return self.stack(hidden).flatten(0, 1) if self.sequence_parallel else hidden
 

@@ -41,12 +41,20 @@ def constants_of(tile: Tile, flatten: bool, left_across: bool = False, right_acr
     return TileConstants(*map(constant, (*shape, flatten, tile.tf32, left_across or tile.swapped, right_across)))
 
 
-def schedule(tile: Tile, rows: int, cols: int, depth: int, device: torch.device) -> tuple[int, list[slice]]:
-    """Returns the number of programs, and the span of tiles that each launch computes."""
+def schedule(
+    tile: Tile, rows: int, cols: int, depth: int, device: torch.device, shares_device: bool = False
+) -> tuple[int, list[slice]]:
+    """Returns the number of programs, and the span of tiles that each launch computes.
+
+    Persistent programs have equal shares of the tiles, so if another kernel holds a multiprocessor, the whole GEMM
+    waits for that one's share. With `shares_device` each tile has its own program, which runs wherever there is room.
+    Torch's SM carve-out names multiprocessors to leave alone, which only persistent programs can do.
+    """
     count = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
-    if not tile.descriptors:
+    carveout = torch._C._get_sm_carveout_experimental() or 0
+    if not tile.descriptors or (shares_device and carveout <= 0):
         return count, [slice(0, count)]
-    programs = min(count, tiles.processor(device).multiprocessors)
+    programs = min(count, max(tiles.processor(device).multiprocessors - max(carveout, 0), 1))
     return programs, spans(count, programs * max(_DEPTH_PER_LAUNCH // depth, 1))
 
 

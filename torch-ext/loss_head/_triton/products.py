@@ -26,6 +26,8 @@ from .tiles import Tile
 _LEAST_FILL = 0.93
 # It also wins where the sum has fewer terms than these: too few to hide our epilogue, which is longer when it adds.
 _LEAST_DEPTH, _LEAST_DEPTH_TO_ADD = 2048, 8192
+# A program for each tile cannot load during the previous tile's epilogue. From this many terms on, that does not show.
+_LEAST_DEPTH_TO_SHARE = 4096
 # Up to this many multiply-adds, a product's time goes by its launches, and our kernel needs fewer than cuBLAS.
 _NEGLIGIBLE = 2**26
 
@@ -139,6 +141,7 @@ def _launch_product(
     factor: Tensor | None,
     scatter: Tensor | None,
     count: Tensor | None,
+    shares_device: bool = False,
 ) -> None:
     across, (rows, depth), width = a.stride(1) != 1, a.shape, b.shape[1]
     tokens, vocab = (depth, rows) if across else (rows, depth)
@@ -153,7 +156,7 @@ def _launch_product(
             descriptor(out, tile.rows, tile.cols // tile.parts) if scatter is None else out,
         )
         strides = NO_STRIDES if scatter is None else Strides(out=out.stride())
-    programs, launches = schedule(tile, rows, width, depth, a.device)
+    programs, launches = schedule(tile, rows, width, depth, a.device, shares_device)
     # Without a count the kernel still gets a pointer, which it does not read, so that it is compiled once.
     counted = (a.new_empty(1, dtype=torch.int32), 0) if count is None else (count, 1)
     for span in launches:
@@ -215,9 +218,11 @@ def multiply(
     factor: Tensor | None = None,
     scatter: Tensor | None = None,
     count: Tensor | None = None,
+    shares_device: bool = False,
 ) -> None:
     (rows, depth), width, dtype, device = a.shape, b.shape[1], a.dtype, a.device
     across, is_scaled = a.stride(1) != 1, factor is not None
+    shares_device = shares_device and depth >= _LEAST_DEPTH_TO_SHARE
     if dtype == torch.float32:
         is_ours = False
     elif not matmul.has_out_dtype(device, dtype) or (across and count is not None):
@@ -226,9 +231,10 @@ def multiply(
         _compile_both_ways(device, (out.dtype, dtype), width, across, add, is_scaled, scatter is not None)
         # cuBLAS cannot apply the factor of an fp16 dW, which would take another pass over an FP32 copy of it.
         is_ours = (across and is_scaled) or _is_faster(rows, width, depth, add, device)
-        is_ours = is_ours and tiles.product_tile(b, out).descriptors
+        # Beside a collective, cuBLAS loses more time than its better tile shapes gain.
+        is_ours = (is_ours or shares_device) and tiles.product_tile(b, out).descriptors
     if is_ours:
-        _launch_product(tiles.product_tile(b, out), out, a, b, add, factor, scatter, count)
+        _launch_product(tiles.product_tile(b, out), out, a, b, add, factor, scatter, count, shares_device)
     else:
         matmul.multiply(scale_rows, out, a, b, add, factor, scatter)
 
