@@ -44,9 +44,10 @@ class Patch:
 
     _served_gradient = False
 
-    def __init__(self, repo_id: str | None, memory_budget: float | None, load_options: dict[str, Any]) -> None:
-        self._memory_budget = _checked_budget(memory_budget)
+    def __init__(self, repo_id: str | None, memory_budget: float | str | None, load_options: dict[str, Any]) -> None:
+        budget = _checked_budget(memory_budget)
         self._loaded = load(repo_id, **load_options)
+        self._memory_budget = self._loaded.kernels._understood({"memory_budget": budget})["memory_budget"]
         self._strict = load_options.get("strict", False)
         self._active = True
         self._cleanups: list[Callable[[], None]] = []
@@ -108,12 +109,12 @@ class Patch:
             warn_of_fallback(f"loss-head leaves this head on its stock path: {why}")
 
 
-def _checked_budget(budget: Any) -> float | None:
-    """Returns the budget as one of Python's own numbers, which the kernels of every revision take."""
-    if budget is None:
-        return None
+def _checked_budget(budget: Any) -> float | str | None:
+    """Returns a number as one of Python's own, which the kernels of every revision take."""
+    if budget is None or (isinstance(budget, str) and budget == "auto"):
+        return budget
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
-        raise TypeError(f"memory_budget must be a number of bytes, math.inf or None, got {budget!r}")
+        raise TypeError(f"memory_budget must be a number of bytes, math.inf, 'auto' or None, got {budget!r}")
     size = as_float(budget)
     if not size >= 0:
         raise ValueError(f"memory_budget must not be negative, got {size}")

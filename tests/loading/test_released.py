@@ -111,6 +111,33 @@ def test_the_snapshot_trains_as_the_stock_head_does(snapshot, trainer, function,
     assert (patch.loaded.source, patch.loaded.revision, tiny.called(calls)) == ("snapshot", REVISION, {function})
 
 
+@pytest.mark.usefixtures("default_backend")
+@pytest.mark.parametrize("option", [{"memory_budget": "auto"}, {"differentiate": ("entropy",)}], ids=str)
+def test_the_snapshot_says_that_it_lacks_a_way_to_plan(snapshot, option):
+    inputs, lacks = head(), f"{REVISION} are too old for {next(iter(option))}"
+    kernels, strict = (load(snapshot=snapshot, warm_up=False, strict=strict).kernels for strict in (False, True))
+    with pytest.warns(loss_head_adapters.FallbackWarning, match=lacks):
+        assert same_bits(
+            kernels.linear_logprobs(**inputs, **option).logprobs, kernels.linear_logprobs(**inputs).logprobs
+        )
+    with pytest.raises(LoadError, match=lacks):
+        strict.linear_logprobs(**inputs, **option)
+
+
+@pytest.mark.usefixtures("default_backend")
+@pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
+def test_the_snapshot_serves_an_entropy_bonus_and_warns_once_of_auto(snapshot, tmp_path):
+    import tiny
+
+    pytest.importorskip("trl")
+    with pytest.warns(loss_head_adapters.FallbackWarning, match="too old for memory_budget"):
+        patch = patch_trl(snapshot=snapshot, warm_up=False, memory_budget="auto")
+    with patch:
+        tiny.trainer("GRPO", tiny.model(), tmp_path, max_steps=1, entropy_coef=0.1).train()
+    patch.loaded.warm_up(8, 40, functions=[LOGPROBS], differentiate=["entropy"], frozen=True)
+    assert (patch.stats.served, patch.stats.declined) == (1, {})
+
+
 def small_head():
     """The pickled results were computed from these hidden states, weight and labels."""
     return torch.eye(2), torch.tensor([[1.0, 0], [0, 2], [0, 0]]), torch.tensor([0, 2])

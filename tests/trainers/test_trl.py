@@ -78,6 +78,18 @@ def test_autocast_with_an_fp32_head(name, tmp_path):
 
 
 @quickly
+@pytest.mark.parametrize(
+    ("options", "hinted"), [({}, False), ({"entropy_coef": 0.1}, True), ({"use_adaptive_entropy": True}, True)], ids=str
+)
+def test_grpo_says_when_it_has_an_entropy_bonus(options, hinted, tmp_path):
+    with watching(patch_trl(warm_up=False, memory_budget="auto")) as calls:
+        build("grpo-lora", tmp_path, max_steps=1, **options).train()
+    # The first call scores the reference model, outside the loss.
+    assert [keywords.get("differentiate") for _, keywords in calls] == [None, ("entropy",) if hinted else None]
+    assert {keywords["memory_budget"] for _, keywords in calls} == {"auto"}
+
+
+@quickly
 def test_evaluation(tmp_path):
     trainer = build("sft", tmp_path)
     data = tiny.dataset("completions", rows=6)

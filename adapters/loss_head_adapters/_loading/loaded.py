@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Literal
@@ -25,6 +26,20 @@ class Kernels:
 
     def __init__(self, module: ModuleType, owner: Loaded) -> None:
         self._module, self._owner, self._auto = module, owner, "torch"
+        # The revision that added this keyword also added `memory_budget="auto"`.
+        self._takes_hints = "differentiate" in inspect.signature(module.linear_logprobs).parameters
+
+    def _understood(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Leaves out what these kernels are too old for, and says so. Both options only choose a call's plan."""
+        if self._takes_hints:
+            return options
+        options = dict(options)
+        if options.pop("differentiate", None):
+            self._owner._lacks("differentiate")
+        if isinstance(budget := options.get("memory_budget"), str) and budget == "auto":
+            self._owner._lacks('memory_budget="auto"')
+            options["memory_budget"] = None
+        return options
 
     def _backend(self, name: str) -> str:
         return self._auto if name == "auto" else name
@@ -33,13 +48,13 @@ class Kernels:
         return self._module.token_logprobs(*args, backend=self._backend(backend), **options)
 
     def linear_logprobs(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        return self._module.linear_logprobs(*args, backend=self._backend(backend), **options)
+        return self._module.linear_logprobs(*args, backend=self._backend(backend), **self._understood(options))
 
     def linear_cross_entropy(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        return self._module.linear_cross_entropy(*args, backend=self._backend(backend), **options)
+        return self._module.linear_cross_entropy(*args, backend=self._backend(backend), **self._understood(options))
 
     def linear_jsd(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        return self._module.linear_jsd(*args, backend=self._backend(backend), **options)
+        return self._module.linear_jsd(*args, backend=self._backend(backend), **self._understood(options))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner, "kernels")
@@ -126,10 +141,17 @@ class Loaded:
             ids=ids,
             support=support,
         )
+        options = self._kernels._understood(options)
         rehearsal = rehearsal_for(self._found.module, model, functions, differentiate, options)
         check_options(self._found.module, rehearsal)
         if self.backend == "triton":
             self._fall_back(triton_fault(self._found.module, rehearsal))
+
+    def _lacks(self, option: str) -> None:
+        why = f"the kernels of revision {self.revision} are too old for {option}"
+        if self._strict:
+            raise LoadError(f"{why}. strict=True does not allow the default plan in its place")
+        warn_of_fallback(f"loss-head is using the default plan, with the same results: {why}")
 
     def _fall_back(self, fault: str | None) -> None:
         if fault is None:

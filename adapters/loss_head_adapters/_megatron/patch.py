@@ -26,7 +26,7 @@ def patch_megatron(
     cross_entropy: bool = True,
     *,
     repo_id: str | None = None,
-    memory_budget: float | None = None,
+    memory_budget: float | str | None = None,
     skip_ignored: bool = False,
     **load_options: Any,
 ) -> Patch:
@@ -60,7 +60,11 @@ def patch_megatron(
 
 
 def megatron_output_processor(
-    *, repo_id: str | None = None, memory_budget: float | None = None, skip_ignored: bool = False, **load_options: Any
+    *,
+    repo_id: str | None = None,
+    memory_budget: float | str | None = None,
+    skip_ignored: bool = False,
+    **load_options: Any,
 ) -> OutputProcessor:
     """Returns the fused head, for `model(..., labels=labels, output_processor=processor)`. Nothing is patched.
 
@@ -70,7 +74,9 @@ def megatron_output_processor(
     return OutputProcessor(_new_patch(repo_id, memory_budget, skip_ignored, load_options), skip_ignored)
 
 
-def _new_patch(repo_id: str | None, budget: float | None, skip_ignored: bool, load_options: dict[str, Any]) -> Patch:
+def _new_patch(
+    repo_id: str | None, budget: float | str | None, skip_ignored: bool, load_options: dict[str, Any]
+) -> Patch:
     check_flags(skip_ignored=skip_ignored)
     patch = Patch(repo_id, budget, load_options)
     if "vocab_group" not in _signature(patch.loaded._found.module.linear_cross_entropy).parameters:

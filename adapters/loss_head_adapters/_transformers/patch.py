@@ -48,7 +48,7 @@ def patch_transformers(
     model: nn.Module,
     repo_id: str | None = None,
     *,
-    memory_budget: float | None = None,
+    memory_budget: float | str | None = None,
     logits: Literal["on_demand"] | None = None,
     **load_options: Any,
 ) -> ModelPatch:

@@ -25,6 +25,8 @@ _NO_KERNEL = "TRL uses no kernel for these logits, as on the CPU or with several
 # This is True while SFT computes its plain loss. DFT calls the head with the same arguments but weights the tokens, so
 # only the trainer can tell the two apart.
 _summed = contextvars.ContextVar("summed", default=False)
+# This is True while GRPO computes a loss with an entropy bonus. Without a bonus it asks for the entropy too, to log it.
+_entropy_bonus = contextvars.ContextVar("entropy_bonus", default=False)
 
 
 class Heads:
@@ -48,6 +50,15 @@ class Heads:
             return theirs(trainer, model, inputs, return_outputs, num_items_in_batch)
         finally:
             _summed.reset(token)
+
+    def grpo_loss(self, theirs: _Stock, *args: Any, **kwargs: Any) -> Any:
+        if needs_whole_graph() or not self._kernels._takes_hints:
+            return theirs(*args, **kwargs)
+        token = _entropy_bonus.set(getattr(args[0], "_entropy_bonus_enabled", False))
+        try:
+            return theirs(*args, **kwargs)
+        finally:
+            _entropy_bonus.reset(token)
 
     def drops_ignored_rows(self, theirs: _Stock, device: torch.device) -> bool:
         """Replaces `_use_triton`, so that TRL always drops ignored rows before it calls us.
@@ -94,6 +105,8 @@ class Heads:
             scores = scores_in_one_pass(self._kernels, *head, common)
         else:
             names = [name for name in _OUTPUTS if name in outputs]
+            if not is_compiling() and _entropy_bonus.get():
+                common["differentiate"] = ("entropy",)
             scores = self._kernels.linear_logprobs(
                 *head[:2], bias=head[2], outputs=names, support=support_ids, ids=score_ids, **common
             )

@@ -18,7 +18,8 @@ from .heads import Heads
 _KNOWN = "1.17.1 to 1.20"
 _OLDEST, _FIRST_UNKNOWN = (1, 17, 1), (1, 21)
 
-_UTILS, _SFT, _DISTILLATION = (f"trl.trainer.{name}" for name in ("utils", "sft_trainer", "distillation_trainer"))
+_UTILS = "trl.trainer.utils"
+_SFT, _GRPO, _DISTILLATION = (f"trl.trainer.{name}_trainer" for name in ("sft", "grpo", "distillation"))
 
 
 class _Target(NamedTuple):
@@ -42,17 +43,18 @@ _TARGETS = (
     _Target(_UTILS, "_supports_trl_loss_kernel", "takes_logits"),
     _Target(_UTILS, "maybe_gather_lm_head_ctx", None),
     _Target(_SFT, "SFTTrainer.compute_loss", "sft_loss"),
+    _Target(_GRPO, "GRPOTrainer.compute_loss", "grpo_loss"),
     _Target(_DISTILLATION, "ChunkedDivergenceFunction", "divergence"),
     _Target(_DISTILLATION, "_chunked_divergence_loss", "divergence_loss", "DistillationTrainer._compute_loss"),
 )
 _LINEAR_HEADS = ("logprobs", "divergence", "divergence_loss")
 
 
-def patch_trl(repo_id: str | None = None, *, memory_budget: float | None = None, **load_options: Any) -> Patch:
+def patch_trl(repo_id: str | None = None, *, memory_budget: float | str | None = None, **load_options: Any) -> Patch:
     """Gives TRL's trainers this head, whether they are built already or not.
 
     Args:
-        memory_budget: Bytes of scratch for each call of the head, as in `linear_logprobs`.
+        memory_budget: Bytes of scratch for each call of the head, or "auto", as in `linear_logprobs`.
         load_options: `load`'s keywords. It also gets `repo_id`.
 
     Raises:

@@ -109,6 +109,9 @@ def rehearsal_for(
     for function, taken in keywords.items():
         own = {name: value for name, value in options.items() if name in taken}
         calls += _calls_of(function, model, differentiate, own)
+        if "differentiate" in taken and "entropy" in differentiate:  # A call that is told so takes other plans.
+            hinted = _calls_of(function, model, differentiate, {**own, "differentiate": differentiate})
+            calls += [call for call in hinted if call.differentiated]
     return Rehearsal(model, calls, model.tokens)
 
 
