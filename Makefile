@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node $(RANKS)
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil sft grpo megatron test test-megatron lint lint-publishing bench bench-sweep chart bench-steps bench-megatron build
+.PHONY: demo distil sft grpo megatron test test-megatron lint lint-publishing bench bench-sweep chart bench-steps bench-overlap bench-megatron build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -40,11 +40,14 @@ lint-publishing:
 	actionlint .github/workflows/*.yml
 	nix-instantiate --store dummy:// --parse flake.nix > /dev/null
 
-bench: $(call installed,bench)
-	$(BIN)/python benchmarks/race.py $(ARGS)
+bench: $(call installed,bench) $(VENV)/peers
+	PYTHONPATH=$(VENV)/peers $(BIN)/python benchmarks/race.py $(ARGS)
 
 bench-sweep: $(call installed,bench)
 	$(BIN)/python benchmarks/sweep.py $(ARGS)
+
+bench-overlap: $(call installed,bench)
+	$(BIN)/python benchmarks/overlap.py $(ARGS)
 
 chart: $(call installed,bench)
 	$(BIN)/python benchmarks/chart.py benchmarks/figures/race.json docs/chart.svg
@@ -65,6 +68,11 @@ $(VENV)/earlier-trl: | $(BIN)/python
 # Releases whose trainers the tests run under `patch_transformers`.
 $(VENV)/trl-%: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==$*
+
+# These peers depend on whole training stacks, of which the race needs nothing.
+$(VENV)/peers: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --target $@ \
+	  unsloth-zoo==2026.10.9 verl==0.9.1 fla-core==0.6.2 einops
 
 $(call installed,%): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[$*]'

@@ -21,7 +21,8 @@ class Job:
     vocab: int = 151936
     gradients: Literal["all", "hidden", "none"] = "all"
     entropy_gradient: bool = False
-    budget: float | None = None
+    hinted: bool = False  # whether the call says that it will differentiate the entropy
+    budget: float | str | None = None
     ignore_half: bool = False
     zero_half: bool = False  # of the upstream gradient
     softcap: float | None = None
@@ -40,10 +41,12 @@ class Job:
         return self.task in ("cross_entropy", "divergence")
 
 
+_BONUS = Job("an entropy bonus, frozen head", "logprobs", gradients="hidden", entropy_gradient=True)
 JOBS = {
     "ce": Job("cross entropy with metrics", "cross_entropy"),
     "ce-narrow-uncapped": Job("cross entropy, no cap", "cross_entropy", width=1024, budget=math.inf),
     "ce-narrow": Job("cross entropy", "cross_entropy", width=1024),
+    "ce-autocast": Job("cross entropy, FP32 head under autocast", "cross_entropy", width=2048, fp32_head=True),
     "ce-long": Job("cross entropy", "cross_entropy", tokens=65536, width=2048),
     "ce-half-ignored": Job("cross entropy, half the labels ignored", "cross_entropy", ignore_half=True),
     "ce-shard": Job("cross entropy, no cap", "cross_entropy", tokens=16384, vocab=32064, budget=math.inf),
@@ -51,11 +54,22 @@ JOBS = {
     "short-2048": Job("a short cross entropy", "cross_entropy", 2048, 576, 49152),
     "short-512": Job("a short cross entropy", "cross_entropy", 512, 1024, 151936),
     "logprobs": Job("logprobs and entropy", "logprobs"),
+    "logprobs-autocast": Job("logprobs and entropy, FP32 head under autocast", "logprobs", fp32_head=True),
+    "logprobs-autocast-2048": Job(
+        "logprobs and entropy, FP32 head under autocast", "logprobs", width=2048, fp32_head=True
+    ),
+    "logprobs-long": Job("logprobs and entropy", "logprobs", 32768, 2048),
+    "logprobs-long-auto": Job(
+        "logprobs and entropy, budget from the free memory", "logprobs", 32768, 2048, budget="auto"
+    ),
     "logprobs-half-zero": Job("logprobs and entropy, half the upstream gradient 0", "logprobs", zero_half=True),
     "logprobs-256mib": Job("logprobs and entropy, 256 MiB budget", "logprobs", budget=2**28),
     "logprobs-entropy-grad": Job("logprobs and entropy, both differentiated", "logprobs", entropy_gradient=True),
     "logprobs-frozen": Job("logprobs and entropy, frozen head", "logprobs", gradients="hidden"),
     "logprobs-frozen-narrow": Job("logprobs and entropy, frozen head", "logprobs", width=1024, gradients="hidden"),
+    "bonus-frozen": _BONUS,
+    "bonus-frozen-hinted": dataclasses.replace(_BONUS, hinted=True),
+    "bonus-frozen-auto": dataclasses.replace(_BONUS, hinted=True, budget="auto"),
     "logprobs-no-grad": Job("logprobs and entropy, no gradient", "logprobs", gradients="none"),
     "logits-forward": Job("from logits, forward", "logits", gradients="none"),
     "logits": Job("from logits, forward and backward", "logits", entropy_gradient=True),

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import loss_head
+import more_peers
 from answers import Answer, dense_divergence, dense_scores
 from jobs import Inputs, Job
 
@@ -27,6 +28,7 @@ def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
     elif inputs.teacher is not None:
         return (loss_head.linear_jsd(rows, weight, *inputs.teacher, beta=job.beta, **options).loss,)
     elif job.task == "logprobs":
+        options |= {"differentiate": ("entropy",)} if job.hinted else {}
         scores = loss_head.linear_logprobs(rows, weight, labels, ids=inputs.ids, support=inputs.support, **options)
     else:
         return (loss_head.linear_cross_entropy(rows, weight, labels, **options).loss,)
@@ -65,6 +67,15 @@ def compiled(job: Job, inputs: Inputs) -> Entries:
 def compiled_tuned(job: Job, inputs: Inputs) -> Entries:
     tuned = torch.compile(_plain, dynamic=False, options={"coordinate_descent_tuning": True})
     return {"torch.compile, tuned": functools.partial(tuned, job, inputs)}
+
+
+def torch_fused(job: Job, inputs: Inputs) -> Entries:
+    if job.task != "cross_entropy":
+        return {}
+    from torch.nn import LinearCrossEntropyOptions  # Torch has had it since 2.13.
+
+    fused, operands = torch.nn.functional.linear_cross_entropy, (inputs.rows, inputs.weight, inputs.labels)
+    return {"torch's linear_cross_entropy": lambda: (fused(*operands, options=LinearCrossEntropyOptions()),)}  # type: ignore[arg-type]
 
 
 def trl(job: Job, inputs: Inputs) -> Entries:
@@ -159,6 +170,10 @@ PROVIDERS: dict[str, Callable[[Job, Inputs], Entries]] = {
     "compile-tuned": compiled_tuned,
     "trl": trl,
     "liger": liger,
+    "torch-fused": torch_fused,
+    "unsloth": more_peers.unsloth,
+    "verl": more_peers.verl,
+    "fla": more_peers.flash_linear_attention,
 }
 
 

@@ -40,7 +40,7 @@ class Point(NamedTuple):
     allowed_gib: float
 
 
-def setting(peers: Sequence[str] = ("trl", "liger-kernel")) -> dict[str, Any]:
+def setting(peers: Sequence[str] = ("trl", "liger-kernel", "unsloth-zoo", "verl", "fla-core")) -> dict[str, Any]:
     versions = {}
     for package in ("torch", "triton", *peers):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
