@@ -27,10 +27,18 @@ def summarise(
     `count` says how many of a row's entries are real columns other than the target's. The rest must be -inf.
     """
     gaps = unscaled_logits - tl.maximum(top, LOWEST)[:, None]
-    exponents = gaps * log2_factor
-    exps = tl.exp2(exponents)
     moment = tl.zeros_like(top)
     tail, squares, depth, share = moment, moment, moment, moment
+    if WANT_MEAN & WANTED:
+        # This comes before the exponentials, which can then take the logits' registers.
+        present = unscaled_logits != NEG_INF
+        depth = row_sums(tl.where(present, gaps * per_column, 0.0))
+        # If one of the `count` real columns is -inf, the mean is -inf too. A `tl.sum` here would take the layout of
+        # `depth`, in which each thread holds whole rows, and so would copy the tile into more registers than there are.
+        depth = tl.where(row_sums(present.to(tl.int32)) < count, NEG_INF, depth)
+        share = count * per_column
+    exponents = gaps * log2_factor
+    exps = tl.exp2(exponents)
     if WANT_ENTROPY & WANTED:
         # -d 2^d never exceeds 0.54, so saturating changes only the NaN of a masked entry.
         # A product with -1 folds into the next instruction; Triton's minus is a subtraction from 0, which does not.
@@ -40,12 +48,6 @@ def summarise(
         tail = row_sums(saturate(gaps * LOWEST) * exps)
     if WANT_SQUARES & WANTED:
         squares = row_sums(exps * exps)
-    if WANT_MEAN & WANTED:
-        # If one of the `count` real columns is -inf, the mean is -inf too.
-        present = unscaled_logits != NEG_INF
-        depth = row_sums(tl.where(present, gaps * per_column, 0.0))
-        depth = tl.where(tl.sum(present.to(tl.int32), 1) < count, NEG_INF, depth)
-        share = count * per_column
     return (top, row_sums(exps), moment, tail, squares, depth, share), exps
 
 
