@@ -130,6 +130,36 @@ def test_every_option_at_once(backend, name, size):
     assert not grads["bias"][403:].any()
 
 
+@pytest.mark.parametrize("family", ["ampere", "blackwell", "small blackwell"])
+def test_tiles_with_128_columns_agree_to_the_bit(triton_tiles, monkeypatch, family):
+    """Each family's tiles give the plain one's scores, also for a transposed head whose padding holds NaN."""
+    real = triton_tiles.processor(DEVICE)
+    if "blackwell" in family and real.family not in ("hopper", family):
+        pytest.skip("needs descriptors and their shared memory")
+    # The interpreter rounds after each step of the main loop, so there the tiles' depths agree only within one step.
+    width = 32 if DEVICE.type == "cpu" else 272
+    inputs = head(width=width, vocab=403, spread=15.0)
+    padded = torch.full((width, 416), torch.nan, dtype=BF16, device=DEVICE)
+    padded[:, :403] = inputs["weight"].detach().T
+    across = padded[:, :403].T.requires_grad_()
+    assert triton_tiles.lies_across(across)
+
+    monkeypatch.setattr(triton_tiles, "processor", lambda device: real._replace(family="other"))
+    expected = loss_head.linear_logprobs(**inputs, backend="triton").logprobs
+    monkeypatch.setattr(triton_tiles, "processor", lambda device: real._replace(family=family))
+    assert triton_tiles.choose_tile(inputs["weight"]).descriptors == ("blackwell" in family)
+    assert not triton_tiles.product_tile(inputs["weight"], inputs["hidden"]).descriptors
+    for weight in (inputs["weight"], across):
+        scores, _ = compare(LOGPROBS, inputs | {"weight": weight}, backend="triton")
+        assert torch.equal(scores.logprobs, expected)
+
+
+def test_a_program_redoes_several_tiles(triton_tiles, monkeypatch):
+    monkeypatch.setattr(triton_tiles, "processor", lambda device: triton_tiles.Processor("ampere", 1))
+    monkeypatch.setattr("loss_head._triton.projection._MOST_REDO_PROGRAMS", 3)
+    compare(LOGPROBS, head(150, 64, 401, spread=60.0), backend="triton")
+
+
 @pytest.mark.parametrize("family", ["other", "amd"])
 @pytest.mark.parametrize(("train", "size"), [(None, None), (None, ONE_TILE), (FROZEN, ONE_TILE)])
 def test_portable_tiles(triton_tiles, monkeypatch, family, train, size):

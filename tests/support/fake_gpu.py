@@ -13,9 +13,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 TARGETS = {
-    "sm80": (GPUTarget("cuda", 80, 32), "other"),
+    "sm80": (GPUTarget("cuda", 80, 32), "ampere"),
+    "sm89": (GPUTarget("cuda", 89, 32), "ampere"),
     "sm90": (GPUTarget("cuda", 90, 32), "hopper"),
-    "sm100": (GPUTarget("cuda", 100, 32), "other"),
+    "sm100": (GPUTarget("cuda", 100, 32), "blackwell"),
+    "sm120": (GPUTarget("cuda", 120, 32), "small blackwell"),
     "gfx942": (GPUTarget("hip", "gfx942", 64), "amd"),
 }
 

@@ -27,6 +27,7 @@ class TileConstants(NamedTuple):
     group: tl.constexpr
     parts: tl.constexpr
     descriptors: tl.constexpr
+    persistent: tl.constexpr
     swapped: tl.constexpr
     flatten: tl.constexpr
     tf32: tl.constexpr
@@ -37,7 +38,7 @@ class TileConstants(NamedTuple):
 
 @functools.cache
 def constants_of(tile: Tile, flatten: bool, left_across: bool = False, right_across: bool = False) -> TileConstants:
-    shape = tile.rows, tile.cols, tile.depth, tile.group, tile.parts, tile.descriptors, tile.swapped
+    shape = tile.rows, tile.cols, tile.depth, tile.group, tile.parts, tile.descriptors, tile.persistent, tile.swapped
     return TileConstants(*map(constant, (*shape, flatten, tile.tf32, left_across or tile.swapped, right_across)))
 
 
@@ -77,11 +78,18 @@ def _load_tile(
     depth: tl.tensor,
     SIZE: tl.constexpr,
     ACROSS: tl.constexpr,
+    RIGHT: tl.constexpr,
     TILE: tl.tuple,
 ) -> tl.tensor:
     """Loads `[SIZE, TILE.depth]`, with zeros past `depth`. Rows from `count` on are junk that no epilogue keeps."""
     if TILE.descriptors:
         values = operand.load([start, first]).T if ACROSS else operand.load([first, start])
+    elif ACROSS and RIGHT:
+        # For Ampere's MMAs, Triton copies an operand that lies across asynchronously only if no transpose follows its
+        # load. This one cancels the main loop's.
+        inner, outer = start + tl.arange(0, TILE.depth)[:, None], first + tl.arange(0, SIZE)[None, :]
+        addresses = operand + outer.to(tl.int64) * strides[0] + inner.to(tl.int64) * strides[1]
+        values = tl.load(addresses, (inner < depth) & (outer < count), 0.0).T
     else:
         outer, inner = first + tl.arange(0, SIZE)[:, None], start + tl.arange(0, TILE.depth)[None, :]
         # Clamping to the last row saves a mask, but it would narrow the loads of an operand that lies across.
@@ -107,8 +115,8 @@ def main_loop(
     rows, cols, depth = sizes
     total = tl.zeros((TILE.cols, TILE.rows) if TILE.swapped else (TILE.rows, TILE.cols), tl.float32)
     for start in range(0, depth, TILE.depth):
-        x = _load_tile(left, strides.left, row, rows, start, depth, TILE.rows, TILE.left_across, TILE)
-        w = _load_tile(right, strides.right, col, cols, start, depth, TILE.cols, TILE.right_across, TILE)
+        x = _load_tile(left, strides.left, row, rows, start, depth, TILE.rows, TILE.left_across, False, TILE)
+        w = _load_tile(right, strides.right, col, cols, start, depth, TILE.cols, TILE.right_across, True, TILE)
         total = add_dot(total, w, x.T, TILE.tf32) if TILE.swapped else add_dot(total, x, w.T, TILE.tf32)
     return total.T if TILE.swapped else total
 

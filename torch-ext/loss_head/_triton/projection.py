@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -14,7 +15,10 @@ from .gemm import NO_STRIDES, Strides, constants_of, locate, main_loop, schedule
 from .intrinsics import narrow, opaque
 from .launcher import descriptor, launch
 from .numerics import to_unscaled_logits
-from .tiles import choose_tile, fits_descriptor
+from .tiles import choose_tile, fits_descriptor, lies_across
+
+# A launch that redoes tiles usually finds none, so it has at most this many programs, and each takes several tiles.
+_MOST_REDO_PROGRAMS = 2048
 
 
 class Place(NamedTuple):
@@ -47,7 +51,35 @@ def store_part(out: tl.tensor, values: tl.tensor, place: tl.tuple, offset: tl.te
     else:
         columns = place.col + offset + tl.arange(0, values.shape[1])[None, :]
         addresses = out + place.rows.to(tl.int64)[:, None] * place.out_pitch + columns
-        tl.store(addresses, narrow(values, out.dtype.element_ty), place.in_block[:, None] & (columns < place.out_pitch))
+        # Without `opaque`, the compiler would move the logits into the store's layout and compute `values` again there.
+        values = narrow(opaque(values), out.dtype.element_ty)
+        tl.store(addresses, values, place.in_block[:, None] & (columns < place.out_pitch))
+
+
+@triton.jit
+def _finish(
+    raw: tl.tensor,
+    row_tile: tl.tensor,
+    col_tile: tl.tensor,
+    bias: tl.tensor,
+    given: tl.tuple,
+    transform: tl.tuple,
+    TILE: tl.tuple,
+) -> tl.tuple:
+    """Returns a projected tile's unscaled logits, and its `Place`."""
+    targets, first, rows, cols, out_pitch = given
+    row, col = row_tile * TILE.rows, col_tile * TILE.cols
+    numbers = row + tl.arange(0, TILE.rows)
+    local_targets = tl.load(targets + numbers, numbers < rows, -1) - (first + col)
+    runs = ()
+    for run in tl.static_range(TILE.rows // 32):
+        some = row + run * 32 + tl.arange(0, 32)
+        runs += (tl.load(targets + some, some < rows, -1) - (first + col),)  # type: ignore[assignment]
+    place = Place(row, col, numbers, numbers < rows, local_targets, runs, cols - col, out_pitch)
+    if bias is not None:
+        columns = col + tl.arange(0, TILE.cols)
+        raw += tl.load(bias + columns, columns < cols, 0.0)[None, :]
+    return to_unscaled_logits(opaque(raw), transform.tanh_scale), place
 
 
 @triton.jit(do_not_specialize=["targets", "count", "rows", "cols", "first", "first_row", "start", "stop"])
@@ -76,31 +108,29 @@ def project_kernel(
     rows = tl.minimum(rows, tl.load(count) - first_row)
     row_tiles, col_tiles = tl.cdiv(rows, TILE.rows), tl.cdiv(cols, TILE.cols)
     start, step, stop = start + tl.program_id(0), tl.num_programs(0), tl.minimum(stop, row_tiles * col_tiles)
-    if redo_tiles is not None and TILE.descriptors:
+    if redo_tiles is not None:
         # Usually no flag is set, and a persistent program would take 0.1 ms to find that out tile by tile.
         stop = tl.where(_any_flag(redo_tiles, row_tiles), stop, 0)
-    sizes = tl.cdiv(rows, 16) * 16 if TILE.swapped else rows, cols, width
-    # The epilogue has its own tile counter, `finished`, so that the next tile's loads can start before it runs.
-    finished = start - step
-    for tile in tl.range(start, stop, step, flatten=TILE.flatten):
-        row_tile, col_tile = locate(tile, row_tiles, col_tiles, TILE.group)
-        finished += step
-        if True if redo_tiles is None else tl.load(redo_tiles + row_tile) != 0:
-            raw = main_loop(hidden, weight, strides, sizes, row_tile * TILE.rows, col_tile * TILE.cols, TILE)
-
-            row_tile, col_tile = locate(finished, row_tiles, col_tiles, TILE.group)
-            row, col = row_tile * TILE.rows, col_tile * TILE.cols
-            numbers = row + tl.arange(0, TILE.rows)
-            local_targets = tl.load(targets + numbers, numbers < rows, -1) - (first + col)
-            runs = ()
-            for run in tl.static_range(TILE.rows // 32):
-                some = row + run * 32 + tl.arange(0, 32)
-                runs += (tl.load(targets + some, some < rows, -1) - (first + col),)  # type: ignore[assignment]
-            place = Place(row, col, numbers, numbers < rows, local_targets, runs, cols - col, strides.out[0])
-            if bias is not None:
-                columns = col + tl.arange(0, TILE.cols)
-                raw += tl.load(bias + columns, columns < cols, 0.0)[None, :]
-            EPILOGUE(to_unscaled_logits(opaque(raw), transform.tanh_scale), place, out, transform, state, TILE)
+    # Rounding keeps the loads of an operand that lies across wide. Each aligned 16 bytes of the head hold a real entry.
+    sizes = tl.cdiv(rows, 16) * 16 if TILE.swapped else rows, tl.cdiv(cols, 8) * 8 if TILE.right_across else cols, width
+    given = targets, first, rows, cols, strides.out[0]
+    if TILE.persistent or redo_tiles is not None:
+        # The epilogue has its own tile counter, `finished`, so that the next tile's loads can start before it runs.
+        finished = start - step
+        for tile in tl.range(start, stop, step, flatten=TILE.flatten):
+            row_tile, col_tile = locate(tile, row_tiles, col_tiles, TILE.group)
+            finished += step
+            if True if redo_tiles is None else tl.load(redo_tiles + row_tile) != 0:
+                raw = main_loop(hidden, weight, strides, sizes, row_tile * TILE.rows, col_tile * TILE.cols, TILE)
+                row_tile, col_tile = locate(finished, row_tiles, col_tiles, TILE.group)
+                logits, place = _finish(raw, row_tile, col_tile, bias, given, transform, TILE)
+                EPILOGUE(logits, place, out, transform, state, TILE)
+    elif start < stop:
+        # A loop of one step would have the epilogue's addresses hoisted out of it, and held through the main loop.
+        row_tile, col_tile = locate(start, row_tiles, col_tiles, TILE.group)
+        raw = main_loop(hidden, weight, strides, sizes, row_tile * TILE.rows, col_tile * TILE.cols, TILE)
+        logits, place = _finish(raw, row_tile, col_tile, bias, given, transform, TILE)
+        EPILOGUE(logits, place, out, transform, state, TILE)
 
 
 def _transposed(hidden: Tensor) -> Tensor:
@@ -137,21 +167,29 @@ class Projection:
             strides = Strides(hidden.stride(), weight.stride(), (out_pitch, 1))
         operands += block.bias, block.targets, block.device_count, strides, rows, cols, block.first, block.first_row
         self._operands, self._width, self._transform = operands, width, block.transform
-        self._programs, self._launches = schedule(tile, rows, cols, width, weight.device)
+        self._across = not tile.descriptors and lies_across(weight)
+        if tile.persistent:
+            self._programs, self._launches = schedule(tile, rows, cols, width, weight.device)
+        else:
+            self._programs = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
+            self._launches = [slice(0, self._programs)]
 
     def run(self, epilogue: Any, state: Any, redo_tiles: Tensor | None = None) -> None:
         """Runs `epilogue(unscaled_logits, place, out, transform, state, TILE)` on each tile.
 
         With `redo_tiles`, only the row tiles whose flag is set are projected.
         """
-        tile = self.tile
-        for span in self._launches if redo_tiles is None else [slice(0, self._launches[-1].stop)]:
+        tile, programs, launches = self.tile, self._programs, self._launches
+        if redo_tiles is not None:
+            programs, launches = min(programs, _MOST_REDO_PROGRAMS), [slice(0, launches[-1].stop)]
+        for span in launches:
             launch(
                 project_kernel,
-                self._programs,
+                programs,
                 *(*self._operands, redo_tiles, span.start, span.stop, self._width, self._transform, state),
                 EPILOGUE=epilogue,
-                TILE=constants_of(tile, tile.descriptors and redo_tiles is None),
+                TILE=constants_of(tile, tile.persistent and redo_tiles is None, False, self._across),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                **({} if tile.registers is None else {"maxnreg": tile.registers}),
             )

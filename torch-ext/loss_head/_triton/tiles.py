@@ -20,21 +20,41 @@ class Tile(NamedTuple):
     stages: int
     group: int = 8  # This many row tiles sweep the columns together, and so share each weight tile in L2.
     parts: int = 1  # A tile is stored in this many slices of columns: 1, 2 or 4.
-    # True means tensor descriptors and a persistent program per multiprocessor; False, pointers and a program per tile.
-    descriptors: bool = False
+    descriptors: bool = False  # True means tensor descriptors; False, pointers.
+    persistent: bool = False  # True means a program per multiprocessor; False, a program per tile.
     # Without tensor cores, a warp's lanes read along the right operand's columns, which must be contiguous or they all
     # hit one bank of shared memory. So the tile is computed transposed, from a transposed copy of the hidden states.
     swapped: bool = False
     tf32: bool = False
+    registers: int | None = None  # A limit for each thread, which lets more programs share a multiprocessor.
 
 
-HOPPER = Tile(128, 256, 64, warps=8, stages=3, group=16, parts=2, descriptors=True)
-HOPPER_PRODUCT = Tile(128, 256, 64, warps=8, stages=4, group=4, descriptors=True)
-# These two fit the 99 KiB of shared memory of the smallest NVIDIA GPUs, and the 64 KiB of AMD's.
-PORTABLE = Tile(128, 128, 64, warps=8, stages=3)
+HOPPER = Tile(128, 256, 64, warps=8, stages=3, group=16, parts=2, descriptors=True, persistent=True)
+HOPPER_PRODUCT = Tile(128, 256, 64, warps=8, stages=4, group=4, descriptors=True, persistent=True)
+# Two programs with any of the next four tiles fit a multiprocessor, so one's epilogue runs beside the other's main
+# loop. All have 128 columns in one part, and so add a token's exponentials in the same order.
+HOPPER_POINTERS = Tile(128, 128, 64, warps=8, stages=3, group=16, registers=128)
+BLACKWELL = Tile(128, 128, 64, warps=4, stages=3, group=16, descriptors=True)
+# From here on, the tiles fit the 99 KiB of shared memory of the smallest NVIDIA GPUs, or the 64 KiB of AMD's.
+SMALL_BLACKWELL = Tile(128, 128, 32, warps=4, stages=4, group=16, descriptors=True)
+PORTABLE = Tile(128, 128, 32, warps=4, stages=4, group=16)
+# This one leaves more registers to spare. It serves products, XPUs, and heads whose loads pass through registers.
+PLAIN = Tile(128, 128, 64, warps=8, stages=3)
 PORTABLE_AMD = Tile(128, 128, 32, warps=8, stages=2)
 TF32 = Tile(64, 128, 16, warps=4, stages=2, tf32=True)
 FP32 = Tile(64, 128, 32, warps=4, stages=3, swapped=True)
+
+# Each family's 16-bit tile, for a head with aligned rows and for a head that `lies_across`.
+_PROJECTION_TILES = {
+    "hopper": (HOPPER, HOPPER_POINTERS),
+    "blackwell": (BLACKWELL, PLAIN),
+    "small blackwell": (SMALL_BLACKWELL, PLAIN),
+    "ampere": (PORTABLE, PLAIN),
+    "amd": (PORTABLE_AMD, PORTABLE_AMD),
+    "other": (PLAIN, PLAIN),
+}
+# These are keyed by the major compute capability. Ada counts as Ampere.
+_NVIDIA_FAMILIES = {8: "ampere", 9: "hopper", 10: "blackwell", 12: "small blackwell"}
 
 
 def rows_per_program(on_gpu: int) -> int:
@@ -43,7 +63,7 @@ def rows_per_program(on_gpu: int) -> int:
 
 
 class Processor(NamedTuple):
-    family: str  # "hopper", "amd" or "other"
+    family: str  # a key of `_PROJECTION_TILES`
     multiprocessors: int
 
 
@@ -54,13 +74,19 @@ def processor(device: torch.device) -> Processor:
     if device.type != "cuda":
         return Processor("other", 1)
     properties = torch.cuda.get_device_properties(device)
-    family = "amd" if torch.version.hip else "hopper" if properties.major == 9 else "other"
+    family = "amd" if torch.version.hip else _NVIDIA_FAMILIES.get(properties.major, "other")
     return Processor(family, properties.multi_processor_count)
 
 
 def fits_descriptor(matrix: Tensor) -> bool:
     pitch, step = matrix.stride()
     return step == 1 and pitch >= matrix.shape[1] and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0
+
+
+def lies_across(weight: Tensor) -> bool:
+    """Returns whether a 16-bit head is stored transposed, with an alignment that Triton sees and uses in wide loads."""
+    step, pitch = weight.stride()
+    return step == 1 and weight.itemsize == 2 and (weight.data_ptr() | pitch) % 16 == 0
 
 
 def tf32_allowed(device: torch.device) -> bool:
@@ -71,22 +97,31 @@ def tf32_allowed(device: torch.device) -> bool:
     return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"
 
 
+def _plain_tile(family: str) -> Tile:
+    return PORTABLE_AMD if family == "amd" else PLAIN
+
+
 def choose_tile(weight: Tensor) -> Tile:
     """Returns the projection's tile. It depends only on the head, so a token's sums keep their order in any batch."""
-    family = processor(weight.device).family
     if weight.dtype == torch.float32:
         return TF32 if tf32_allowed(weight.device) else FP32
-    if family == "hopper" and fits_descriptor(weight):
-        return HOPPER
-    return PORTABLE_AMD if family == "amd" else PORTABLE
+    family = processor(weight.device).family
+    aligned, across = _PROJECTION_TILES[family]
+    # Triton makes a pointer's loads wide only if the width and the pitch are multiples of 16.
+    if fits_descriptor(weight) and (aligned.descriptors or (weight.shape[1] | weight.stride(0)) % 16 == 0):
+        return aligned
+    return across if lies_across(weight) else _plain_tile(family)
 
 
 def product_tile(right: Tensor, out: Tensor) -> Tile:
-    """Returns the tile of a 16-bit dX or dW. The left operand is our own scratch, which always fits a descriptor."""
-    tile = choose_tile(right)
-    if not tile.descriptors:
-        return tile
-    return HOPPER_PRODUCT if fits_descriptor(out) else PORTABLE
+    """Returns the tile of a 16-bit dX or dW. The left operand is our own scratch, which always fits a descriptor.
+
+    Only a tile with descriptors competes with cuBLAS, by thresholds that hold for Hopper alone.
+    """
+    family = processor(right.device).family
+    if family == "hopper" and fits_descriptor(right) and fits_descriptor(out):
+        return HOPPER_PRODUCT
+    return _plain_tile(family)
 
 
 def parallel_tiles(device: torch.device, itemsize: int) -> int:
