@@ -13,19 +13,37 @@ from processes import SUPPORT
 
 pytest.importorskip("triton")
 
-# The portable tiles also serve sm86, sm89 and sm120, which have 99 KiB.
-SHARED_KIB = {"sm80": 99, "sm90": 227, "sm100": 227, "gfx942": 64}
+# The tiles of sm80 also serve sm86 and sm89, which have 99 KiB.
+SHARED_KIB = {"sm80": 99, "sm89": 99, "sm90": 227, "sm100": 227, "sm120": 99, "gfx942": 64}
+TENSOR_MEMORY_COLUMNS = 512
 
 
-@pytest.mark.parametrize("target", SHARED_KIB)
-def test_kernels_compile(target):
+def compiled_for(target):
+    """Returns the report, once it has passed the checks that all targets share."""
     script = SUPPORT / "ahead_of_time.py"
     process = subprocess.run([sys.executable, script, target], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-4000:]
     report = json.loads(process.stdout.splitlines()[-1])
+    kernels = report["kernels"]
 
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[target] * 1024] == []
+    assert [kernel for kernel in kernels if kernel.get("tensor_columns", 0) > TENSOR_MEMORY_COLUMNS] == []
+    assert [kernel for kernel in kernels if kernel.get("spills_in_loop")] == []
+    with_descriptors = {kernel["name"] for kernel in kernels if kernel.get("descriptors")}
+    assert ("project_kernel" in with_descriptors) == (target in ("sm90", "sm100", "sm120"))
+    assert ("product_kernel" in with_descriptors) == (target == "sm90")
+    return report
+
+
+@pytest.mark.parametrize("target", ["sm89", "sm120"])
+def test_the_riskiest_projections_compile(target):
+    assert len(compiled_for(target)["kernels"]) >= 4
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm90", "sm100", "gfx942"])
+def test_kernels_compile(target):
+    report = compiled_for(target)
     assert {kernel["name"] for kernel in report["kernels"]} == set(report["defined"])
-    assert [kernel for kernel in report["kernels"] if kernel["shared"] > SHARED_KIB[target] * 1024] == []
     assert report["recompiled"] == []
     assert "divergence_kernel" in report["hooked"]
     if target == "sm90":

@@ -6,10 +6,7 @@ prints a JSON report. It needs a process of its own, since Triton cannot interpr
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "torch-ext"))
@@ -22,8 +19,19 @@ import triton
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import loss_head
+import machine_code
 
 ALL_OUTPUTS = ("entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs")
+GEMMS = ("project_kernel", "product_kernel")
+# These differ from the other targets only in the projection's tile or its machine code.
+PROJECTION_ONLY = ("sm89", "sm120")
+
+
+def is_left_to_other_targets(target, kernel, compiled):
+    """A kernel without a GEMM has the same variants on all of NVIDIA's GPUs, and sm80 and sm90 compile each of them."""
+    if target in PROJECTION_ONLY:
+        return kernel != "project_kernel"
+    return target == "sm100" and kernel not in GEMMS and any(binary.name == kernel for binary in compiled.values())
 
 
 def compile_instead_of_launching(name):
@@ -34,6 +42,8 @@ def compile_instead_of_launching(name):
 
     def compile_only(kernel, *args, grid, warmup, **options):
         """It returns no kernel, so nothing is bound and every launch comes here."""
+        if is_left_to_other_targets(name, kernel.__name__, compiled):
+            return
         binary = run(kernel, *args, grid=grid, warmup=True, **options)
         if binary is not None:  # `first_steps` skips the compiler.
             compiled[binary.hash] = binary
@@ -99,17 +109,30 @@ def demanding_calls():
     distil(8, torch.float16, 1, softcap=30.0, vocab_group=torch.distributed.group.WORLD)
 
 
-def describe(binary, is_tuned):
+def riskiest_calls():
+    """These projections need the most registers and the most shared memory."""
+    linear(loss_head.linear_cross_entropy, 8, torch.bfloat16, label_smoothing=0.1)
+    linear(loss_head.linear_logprobs, 8, torch.bfloat16, bias=True, selected=["ids"], outputs=ALL_OUTPUTS, softcap=30.0)
+    distil(8, torch.bfloat16, 0.5)
+
+
+def describe(binary):
     report = {"name": binary.name, "shared": binary.metadata.shared}
+    if binary.name not in GEMMS:
+        return report
+    ptx = binary.asm.get("ptx", "")
+    report["registers"], report["spilled"] = machine_code.usage(binary)
+    report["descriptors"] = "cp.async.bulk.tensor" in ptx
+    report["tensor_columns"] = getattr(binary.metadata, "tmem_size", None) or 0
+    is_tuned = report["descriptors"] and "wgmma" in ptx
+    # Disassembly is slow, and a kernel without a stack has no spills to find.
+    lines = machine_code.disassemble(binary) if is_tuned or report["spilled"] else []
+    if any(map(machine_code.MMA.search, lines)):
+        loop = machine_code.main_loop(lines)
+        assert loop, f"{binary.name} has MMAs, but no loop around them was found"
+        report["spills_in_loop"] = sum(bool(machine_code.SPILL.search(line)) for line in loop)
     if is_tuned:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(binary.asm["cubin"])
-            file.flush()
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-            report["registers"], report["spilled"] = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-            if "cp.async.bulk.tensor" in binary.asm["ptx"]:
-                code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
-                report["overlaps_mmas"] = "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
+        report["overlaps_mmas"] = any("WARPGROUP.DEPBAR.LE gsb0, 0x1" in line for line in lines)
     return report
 
 
@@ -117,6 +140,10 @@ def main(name):
     # Line numbers take a sixth of the compiler's time. Hopper keeps them, since its exact machine code is checked.
     triton.knobs.compilation.disable_line_info = name != "sm90"
     compiled, hooked = compile_instead_of_launching(name), []
+    if name in PROJECTION_ONLY:
+        riskiest_calls()
+        print(json.dumps({"kernels": [describe(binary) for binary in compiled.values()]}))
+        return
     # As in a process that has started vLLM.
     triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: hooked.append(fn.name)
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
@@ -129,7 +156,7 @@ def main(name):
         sliced_calls(tokens)
     recompiled = [binary.name for key, binary in compiled.items() if key not in common]
     demanding_calls()
-    kernels = [describe(binary, name == "sm90") | {"common": key in common} for key, binary in compiled.items()]
+    kernels = [describe(binary) | {"common": key in common} for key, binary in compiled.items()]
     modules = [module for name, module in sys.modules.items() if name.startswith("loss_head._triton.")]
     defined = [name for module in modules for name in vars(module) if name.endswith("_kernel")]
     print(json.dumps({"kernels": kernels, "recompiled": recompiled, "defined": defined, "hooked": hooked}))
