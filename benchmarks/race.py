@@ -61,6 +61,15 @@ def race(name: str, job: jobs.Job, provider_names: list[str], rounds: int) -> li
     return rows
 
 
+def take_pointers(family: str) -> None:
+    """Makes a Hopper card take the tile that it has for heads without descriptors, or Ampere's."""
+    from loss_head._triton import tiles
+
+    tiles._PROJECTION_TILES["pointers"] = (tiles.HOPPER_POINTERS if family == "hopper" else tiles.PORTABLE,) * 2
+    processor = tiles.processor(torch.device("cuda"))._replace(family="pointers")
+    tiles.processor = lambda device: processor  # type: ignore[assignment]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default_providers = [name for name in providers.PROVIDERS if name != "loss-head-torch"]
@@ -68,6 +77,9 @@ def main() -> None:
     parser.add_argument("--providers", nargs="+", choices=providers.PROVIDERS, default=default_providers)
     parser.add_argument(
         "--head", type=command_line.input_file, help="race on a file from examples/quickstart.py --save-head"
+    )
+    parser.add_argument(
+        "--pointers", choices=("hopper", "ampere"), help="load by pointers, with this family's tile, on a Hopper card"
     )
     parser.add_argument("--rounds", type=int, default=7, help="the median is over this many turns (default: 7)")
     parser.add_argument(
@@ -77,6 +89,8 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
     command_line.require_gpu(parser)
+    if arguments.pointers:
+        take_pointers(arguments.pointers)
 
     chosen = {name: jobs.JOBS[name] for name in arguments.jobs or (() if arguments.head else jobs.JOBS)}
     if arguments.head:

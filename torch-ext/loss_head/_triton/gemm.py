@@ -53,7 +53,7 @@ def schedule(
     """
     count = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
     carveout = torch._C._get_sm_carveout_experimental() or 0
-    if not tile.descriptors or (shares_device and carveout <= 0):
+    if not tile.persistent or (shares_device and carveout <= 0):
         return count, [slice(0, count)]
     programs = min(count, max(tiles.processor(device).multiprocessors - max(carveout, 0), 1))
     return programs, spans(count, programs * max(_DEPTH_PER_LAUNCH // depth, 1))

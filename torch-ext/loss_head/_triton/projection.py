@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import triton
@@ -168,11 +167,7 @@ class Projection:
         operands += block.bias, block.targets, block.device_count, strides, rows, cols, block.first, block.first_row
         self._operands, self._width, self._transform = operands, width, block.transform
         self._across = not tile.descriptors and lies_across(weight)
-        if tile.persistent:
-            self._programs, self._launches = schedule(tile, rows, cols, width, weight.device)
-        else:
-            self._programs = math.ceil(rows / tile.rows) * math.ceil(cols / tile.cols)
-            self._launches = [slice(0, self._programs)]
+        self._programs, self._launches = schedule(tile, rows, cols, width, weight.device)
 
     def run(self, epilogue: Any, state: Any, redo_tiles: Tensor | None = None) -> None:
         """Runs `epilogue(unscaled_logits, place, out, transform, state, TILE)` on each tile.
