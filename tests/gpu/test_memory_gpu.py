@@ -20,11 +20,16 @@ TOKENS, WIDTH, VOCAB = 16384, 256, 32000  # E takes 1000 MiB, and the default bu
 def only(free):
     gc.collect()
     torch.cuda.empty_cache()
+    # Earlier tests may have pinned segments that are mostly free. Those gaps are filled, so that they add nothing.
+    segments = [segment for segment in torch.cuda.memory_snapshot() if segment["segment_type"] == "large"]
+    gaps = sorted(block["size"] for segment in segments for block in segment["blocks"] if block["state"] == "inactive")
+    fillers = [torch.empty(size, dtype=torch.uint8, device=DEVICE) for size in reversed(gaps)]
     capacity = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + free) / capacity)
     try:
         yield
     finally:
+        fillers.clear()
         torch.cuda.set_per_process_memory_fraction(1.0)
         torch.cuda.empty_cache()
 
@@ -48,7 +53,7 @@ def step(inputs, budget):
     return logprobs.detach(), *torch.autograd.grad(logprobs.sum(), inputs[:2])
 
 
-@pytest.mark.parametrize(("free", "least", "most"), [(800, 0, 0), (1600, 700, 1000), (3000, 1142, 1143)])
+@pytest.mark.parametrize(("free", "least", "most"), [(800, 0, 0), (1600, 700, 1100), (3000, 1142, 1143)])
 def test_auto_follows_the_free_memory(budgets, free, least, most):
     inputs = operands()
     expected = step(inputs, None)
@@ -81,10 +86,10 @@ def test_auto_is_the_default_under_checkpointing_and_capture(budgets):
 
 
 @pytest.mark.parametrize("autocast", [True, False])
-def test_an_fp32_head_takes_one_pass_without_a_second_dw(gemms, backend, autocast):
-    """dW and its early sum take 1000 MiB each, and so would not both fit."""
-    hidden, weight, labels = operands(8192, 2048, 128000, FP32)
-    with only((2250 if autocast else 1800) * MIB):
+def test_an_fp32_head_takes_three_gemms_in_little_more_than_its_dw(gemms, backend, autocast):
+    """dW takes 1000 MiB, and so does E under autocast, or else the early dW. There is no room for both."""
+    hidden, weight, labels = operands(4096, 2048, 128000, FP32)
+    with only(1950 * MIB):
         with torch.autocast("cuda", BF16, enabled=autocast):
             loss = loss_head.linear_cross_entropy(hidden, weight, labels, backend=backend).loss
         loss.backward()

@@ -1,5 +1,7 @@
 """An FP32 head's dW takes the memory of what forward saved, and nobody can tell but by the peak."""
 
+import itertools
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -84,9 +86,9 @@ def test_a_second_backward_whatever_became_of_the_first_gradients(backend, name,
 @pytest.mark.parametrize("name", [CE, JSD])
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 def test_only_the_last_backward_takes_saved_memory(name, dtype, retain_graph):
-    inputs, saved, returned = fp32_head(name, dtype), [], []
-    with torch.autograd.graph.saved_tensors_hooks(lambda value: (saved.append(value), value)[1], lambda value: value):
-        loss = call(name, inputs, dtype, backend="torch", memory_budget=budget(ONE_CHUNK, dtype)).loss
+    inputs, returned = fp32_head(name, dtype), []
+    loss = call(name, inputs, dtype, backend="torch", memory_budget=budget(ONE_CHUNK, dtype)).loss
+    saved = [value for value in loss.grad_fn.saved_tensors if value is not None]
     loss.grad_fn.register_hook(lambda grads, _: returned.append(grads[1]))
     loss.backward(retain_graph=retain_graph)
     assert (returned[0].data_ptr() in {value.data_ptr() for value in saved}) is not retain_graph
@@ -116,6 +118,22 @@ def test_gradients_accumulate_under_checkpointing(dtype, reentrant):
 
     for _ in range(3):
         checkpoint(loss, inputs["hidden"], use_reentrant=reentrant).backward()
+    expected = expect(CE, inputs, {"loss": torch.tensor(3.0, device=DEVICE)})[1]
+    assert_gradients({name: inputs[name].grad for name in expected}, expected, inputs, GRADIENT_ERROR[dtype])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_gradients_accumulate_under_an_offloader_that_reuses_its_buffers(dtype):
+    inputs, buffers = fp32_head(CE, dtype), {}
+
+    def unpack(packed):
+        place, value = packed
+        return buffers.setdefault(place, torch.empty_like(value)).copy_(value)
+
+    for _ in range(3):
+        places = itertools.count()
+        with torch.autograd.graph.saved_tensors_hooks(lambda value, p=places: (next(p), value.clone()), unpack):
+            call(CE, inputs, dtype, backend="torch", memory_budget=budget(ONE_CHUNK, dtype)).loss.backward()
     expected = expect(CE, inputs, {"loss": torch.tensor(3.0, device=DEVICE)})[1]
     assert_gradients({name: inputs[name].grad for name in expected}, expected, inputs, GRADIENT_ERROR[dtype])
 

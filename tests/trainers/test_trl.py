@@ -86,7 +86,7 @@ def test_grpo_says_when_it_has_an_entropy_bonus(options, hinted, tmp_path):
         build("grpo-lora", tmp_path, max_steps=1, **options).train()
     # The first call scores the reference model, outside the loss.
     assert [keywords.get("differentiate") for _, keywords in calls] == [None, ("entropy",) if hinted else None]
-    assert {keywords["memory_budget"] for _, keywords in calls} == {"auto"}
+    assert [keywords["memory_budget"] == "auto" for _, keywords in calls] == [False, True]
 
 
 @quickly

@@ -97,7 +97,9 @@ class Heads:
         head = self._whole_head(hidden, weight, bias)
         common = self._options(temperature, softcap, logit_scale)
         common.update(labels=self._count.served(targets), skip_ignored=False)  # TRL has dropped the ignored rows.
-        if common["memory_budget"] is None:
+        # "auto" adds nothing to the kernels' default in a graph or without a gradient, and ours is larger.
+        is_fixed = is_compiling() or not torch.is_grad_enabled()
+        if common["memory_budget"] is None or (common["memory_budget"] == "auto" and is_fixed):
             common["memory_budget"] = _budget_without_head_gradient(*head)
         plain = support_ids is None and score_ids is None and _ONE_PASS_OUTPUTS.issuperset(outputs)
         # One pass compares the upstream gradient on the host, which a graph cannot do.

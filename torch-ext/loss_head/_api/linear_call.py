@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._common.options import Options, Sharding
 from .._common.records import Inputs
-from .._engine.auto_budget import auto_budget
+from .._engine.auto_budget import auto_budget, has_saved_tensor_hooks
 from . import checks as check
 
 
@@ -37,7 +37,7 @@ def linear_call(
         width=head.shape[1],
         itemsize=head.element_size(),
         fp32_head=weight.dtype == torch.float32,
-        donates=learns and _may_donate(weight, head, checked["sharding"]),
+        donates=learns and weight_grad is None and _may_donate(weight, head, checked["sharding"]),
         skip_ignored=check.flag("skip_ignored", skip_ignored),
         budget=None if isinstance(budget, str) else budget,
         **checked,
@@ -48,7 +48,7 @@ def linear_call(
         tensors = {**tensors, "divisor": compared}
     buffer = check.weight_grad(weight_grad, weight, options.weight_grad)
     inputs = Inputs(rows, head, bias, grad_buffer=buffer if options.weight_grad else None, **tensors)
-    if isinstance(budget, str):
+    if isinstance(budget, str) and not torch.compiler.is_compiling():
         options = options._replace(budget=auto_budget(options, inputs))
     return options, inputs
 
@@ -56,11 +56,14 @@ def linear_call(
 def _may_donate(weight: Tensor, head: Tensor, sharding: Sharding) -> bool:
     """Whether forward can save a tensor that dW fits: our 16-bit copy of an FP32 head, or an early FP32 dW.
 
-    The latter has no rows for a head's padding. In a compiled graph, an op's result may not share an input's memory.
+    In a compiled graph, an op's result may not share an input's memory. An early dW has no rows for a head's padding.
+    It also becomes the caller's gradient, so it must not come from a saved-tensor hook, which may reuse its memory.
     """
     if torch.compiler.is_compiling():
         return False
-    return head.shape[0] == sharding.widest if head.dtype == torch.float32 else weight.dtype == torch.float32
+    if head.dtype != torch.float32:
+        return weight.dtype == torch.float32
+    return head.shape[0] == sharding.widest and not has_saved_tensor_hooks()
 
 
 def gemm_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,8 +18,6 @@ _BYTES_PER_STATE, _BYTES_PER_ID = 16, 40
 
 def auto_budget(options: Options, inputs: Inputs) -> int | None:
     """Returns None for the default. `options` must have no budget."""
-    if torch.compiler.is_compiling():
-        return None
     device, total = inputs.hidden.device, inputs.hidden.shape[0] * options.sharding.token_slices
     default, fastest = (plan if options.beta is None else jsd_plan).budget_range(options, total)
     # A short call ends here, because asking for the free memory would take a good part of its time.
@@ -43,7 +41,11 @@ def _may_vary(hidden: Tensor) -> bool:
         return False
     if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    return not has_saved_tensor_hooks()
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _allocatable(device: torch.device) -> int:
