@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import inspect
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Literal
@@ -27,7 +26,7 @@ class Kernels:
     def __init__(self, module: ModuleType, owner: Loaded) -> None:
         self._module, self._owner, self._auto = module, owner, "torch"
         # The revision that added this keyword also added `memory_budget="auto"`.
-        self._takes_hints = "differentiate" in inspect.signature(module.linear_logprobs).parameters
+        self._takes_hints = "differentiate" in (getattr(module.linear_logprobs, "__kwdefaults__", None) or ())
 
     def _understood(self, options: dict[str, Any]) -> dict[str, Any]:
         """Leaves out what these kernels are too old for, and says so. Both options only choose a call's plan."""
