@@ -42,6 +42,10 @@ def strategy_options(strategy):
     if strategy == "fsdp2":
         return {"fsdp": True, "fsdp_config": {"version": 2}}
     if strategy == "zero3":
+        import deepspeed
+
+        # Compiling its collectives for shared memory would take minutes. Without them it uses gloo's.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
         return {
