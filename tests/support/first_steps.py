@@ -63,7 +63,8 @@ def take_steps(kernels, sizes, model, common, scores, cross_entropy, jsd, tokens
 
     for logits in (draw(1, tokens, rows, learns=True), draw(1, tokens + 3, rows, learns=True)[:, 1:-2]):
         finish(kernels.token_logprobs(logits, labels, **common, **scores), "logprobs")
-    finish(kernels.linear_logprobs(*head, labels, **linear, **scores), "logprobs")
+    for hint in {(), tuple(model.get("differentiate", ()))}:
+        finish(kernels.linear_logprobs(*head, labels, **linear, **scores, differentiate=hint), "logprobs")
     for reduction in ("mean", "none"):
         finish(kernels.linear_cross_entropy(*head, labels, reduction=reduction, **linear, **cross_entropy), "loss")
         finish(kernels.linear_jsd(*head, *teacher, reduction=reduction, **linear, **jsd), "loss")
