@@ -11,6 +11,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+Forward = Callable[[], tuple[Tensor, ...]]
+Entries = dict[str, Forward]  # These are a provider's contestants, by name.
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:

@@ -7,16 +7,13 @@ import importlib
 import importlib.util
 import sys
 import types
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jobs import Inputs, Job
-
-Entries = dict[str, Callable[[], tuple[Tensor, ...]]]
+from jobs import Entries, Inputs, Job
 
 
 @functools.cache

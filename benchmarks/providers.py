@@ -13,10 +13,8 @@ from torch import Tensor
 import loss_head
 import more_peers
 from answers import Answer, dense_divergence, dense_scores
-from jobs import Inputs, Job
+from jobs import Entries, Forward, Inputs, Job
 
-Forward = Callable[[], tuple[Tensor, ...]]
-Entries = dict[str, Forward]
 WITHOUT_IDS = "loss-head, without the ids"  # It does another job, to show what they add.
 
 

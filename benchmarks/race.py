@@ -16,8 +16,8 @@ import results
 import timing
 
 
-def _entries(job: jobs.Job, inputs: jobs.Inputs, names: list[str]) -> providers.Entries:
-    entries: providers.Entries = {}
+def _entries(job: jobs.Job, inputs: jobs.Inputs, names: list[str]) -> jobs.Entries:
+    entries: jobs.Entries = {}
     for name in names:
         try:
             entries |= providers.PROVIDERS[name](job, inputs)

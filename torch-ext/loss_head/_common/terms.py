@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .blocks import Kept, LossUpstream, Scored, Terms, Upstream
 from .options import Transform
+from .targets import targets_in
 from .token_stats import IGNORED, LOWEST, Count, Stat
 
 # Rows are scaled to this size, under fp16's 65504, so that their small entries get all of its range.
@@ -146,9 +147,5 @@ def row_scale_terms(
     entries = (target / scale).masked_fill_(scale == 0, 0)
     if kept is not None:
         exps, (rows, cols) = kept.exps, kept.exps.shape
-        local = kept.targets[:rows, None].long() - kept.first
-        inside = local.clamp(0, cols - 1)
-        exps.scatter_(
-            1, inside, torch.where(inside == local, entries[:rows, None].to(exps.dtype), exps.gather(1, inside))
-        )
+        targets_in(kept.targets[:rows], kept.first, cols).swap(exps, entries[:rows, None].to(exps.dtype))
     return Terms(token_stats[Stat.EXP_OFFSET], target=entries), scale

@@ -149,25 +149,23 @@ class GradientSums:
         if self._weight is None:
             weight, columns = self._call.inputs.weight, self._call.shard.columns
             assert weight is not None
-            self._weight = self._donated_weight(weight)
-            if self._weight is None:
-                self._weight = weight.new_empty(weight.shape)
+            self._weight = self._weight_memory(weight)
             if columns < weight.shape[0]:
                 self._weight[columns:].zero_()
         return self._weight
 
-    def _donated_weight(self, weight: Tensor) -> Tensor | None:
-        """Returns the saved memory that dW may take, if there is any.
+    def _weight_memory(self, weight: Tensor) -> Tensor:
+        """Returns a tensor for dW, in donated memory if there is any.
 
         A 16-bit copy of the head can take it, because a block's dW is written after the last read of its rows of W.
         Otherwise dW is FP32, and an early one is scaled where it lies.
         """
         call = self._call
         if self._donated and call.options.narrows_head:
-            return weight.data if weight.is_contiguous() else None
+            return weight.data if weight.is_contiguous() else weight.new_empty(weight.shape)
         if self._donated and call.plan.early_gradients:
             return call.saved_buffer.view(torch.float32)[: weight.numel()].view(weight.shape)
-        return None
+        return weight.new_empty(weight.shape)
 
     def _bias_out(self) -> Tensor:
         if self._bias is None:

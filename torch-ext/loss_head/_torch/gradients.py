@@ -11,9 +11,10 @@ from .._common import matmul
 from .._common import terms as formulas
 from .._common.blocks import Block, Gather, Kept, Logits, LossUpstream, Scored, Terms, Upstream, WeightRows
 from .._common.options import Transform
+from .._common.targets import targets_in
 from .._common.terms import lift_to_top, top_tolerance, whole_terms
 from .._common.token_stats import IGNORED, UNDERFLOW
-from .slabs import logits_slabs, projected_logits, row_spans, slab_spans, slab_targets, times_factor, times_slope
+from .slabs import logits_slabs, projected_logits, row_spans, slab_spans, times_factor, times_slope
 
 
 def _combine(exps: Tensor, exponents: Tensor, terms: Terms) -> Tensor:
@@ -26,7 +27,7 @@ def _combine(exps: Tensor, exponents: Tensor, terms: Terms) -> Tensor:
 
 
 def _with_target(values: Tensor, first: int, targets: Tensor, terms: Terms) -> Tensor:
-    slab_targets(targets, first, values.shape[1]).swap(values, 0.0 if terms.target is None else terms.target[:, None])
+    targets_in(targets, first, values.shape[1]).swap(values, 0.0 if terms.target is None else terms.target[:, None])
     return values
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,26 +31,6 @@ def slab_spans(height: int, width: int, workspace: int, device: torch.device) ->
     if 4 * TILE_COLS <= cols < width:  # The fastest GEMMs need aligned rows.
         cols -= cols % TILE_COLS
     return spans(height, rows), spans(width, cols)
-
-
-class SlabTargets(NamedTuple):
-    """Where each row's target lies in a slab, as `[rows, 1]` fields. A mask would take a pass over the slab."""
-
-    offsets: Tensor  # the target, counted from the slab's first column
-    columns: Tensor  # the same, clamped into the slab
-    present: Tensor
-
-    def swap(self, values: Tensor, entries: Tensor | float) -> Tensor:
-        """Writes `entries` at the targets. Returns what was there, which means nothing where no target is present."""
-        before = values.gather(1, self.columns)
-        values.scatter_(1, self.columns, torch.where(self.present, entries, before))
-        return before
-
-
-def slab_targets(targets: Tensor, first: int, width: int) -> SlabTargets:
-    offsets = targets[:, None].long() - first
-    columns = offsets.clamp(0, width - 1)
-    return SlabTargets(offsets, columns, columns == offsets)
 
 
 def times_factor(values: Tensor, logit_factor: float) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._common.blocks import Block, Gather, Logits
+from .._common.targets import targets_in
 from .._common.terms import top_logit
 from .._common.token_stats import DOT_SLACK, HEADROOM_NATS, IGNORED, LOWEST, SAFE_NATS, UNDERFLOW, Stat, Wanted
 from .scores import finish
@@ -17,7 +18,6 @@ from .slabs import (
     projected_logits,
     row_spans,
     slab_spans,
-    slab_targets,
     times_factor,
     times_slope,
     to_unscaled_logits,
@@ -59,7 +59,7 @@ def merge_slab(
     The targets' entries of `unscaled_logits` become -inf. Without `overwrites` the others stay as they are.
     """
     width, top, mass = unscaled_logits.shape[1], token_stats[Stat.TOP], token_stats[Stat.MASS]
-    own = slab_targets(targets, first, width)
+    own = targets_in(targets, first, width)
     has_target, target = own.present[:, 0], token_stats[Stat.TARGET]
     torch.where(has_target, own.swap(unscaled_logits, -math.inf)[:, 0], target, out=target)
     if wanted & Wanted.TOP1:
@@ -124,7 +124,8 @@ def score_block(
     for rows in all_rows:
         totals, exp_offsets = token_stats[:, rows], []
         for cols in all_cols:
-            exp_offsets.append(totals[Stat.EXP_OFFSET].clone())
+            if exps is not None:
+                exp_offsets.append(totals[Stat.EXP_OFFSET].clone())
             _score_slab(block, rows, cols, totals, wanted, None if exps is None else exps[rows, cols])
         if exps is not None:
             # Torch cannot pick out the unsafe rows without a sync, so it projects none again. It rescales all that it
