@@ -43,22 +43,12 @@ class Heads:
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
-        if needs_whole_graph():
-            return theirs(trainer, model, inputs, return_outputs, num_items_in_batch)
-        token = _summed.set(trainer.args.loss_type == "nll")
-        try:
-            return theirs(trainer, model, inputs, return_outputs, num_items_in_batch)
-        finally:
-            _summed.reset(token)
+        arguments = trainer, model, inputs, return_outputs, num_items_in_batch
+        return _call_with(_summed, trainer.args.loss_type == "nll", theirs, *arguments)
 
     def grpo_loss(self, theirs: _Stock, *args: Any, **kwargs: Any) -> Any:
-        if needs_whole_graph() or not self._kernels._takes_hints:
-            return theirs(*args, **kwargs)
-        token = _entropy_bonus.set(getattr(args[0], "_entropy_bonus_enabled", False))
-        try:
-            return theirs(*args, **kwargs)
-        finally:
-            _entropy_bonus.reset(token)
+        has_bonus = self._kernels._takes_hints and getattr(args[0], "_entropy_bonus_enabled", False)
+        return _call_with(_entropy_bonus, has_bonus, theirs, *args, **kwargs)
 
     def drops_ignored_rows(self, theirs: _Stock, device: torch.device) -> bool:
         """Replaces `_use_triton`, so that TRL always drops ignored rows before it calls us.
@@ -229,6 +219,17 @@ class Heads:
         ):
             return narrow, weight, bias
         return hidden, weight.to(hidden.dtype), bias
+
+
+def _call_with(flag: contextvars.ContextVar[bool], value: bool, theirs: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+    """Sets the flag for the length of one call. A whole graph cannot trace that, so there the flag stays False."""
+    if needs_whole_graph():
+        return theirs(*args, **kwargs)
+    token = flag.set(value)
+    try:
+        return theirs(*args, **kwargs)
+    finally:
+        flag.reset(token)
 
 
 def _budget_without_head_gradient(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> int | None:
