@@ -65,7 +65,7 @@ def take_pointers(family: str) -> None:
     """Makes a Hopper card take the tile that it has for heads without descriptors, or Ampere's."""
     from loss_head._triton import tiles
 
-    tiles._PROJECTION_TILES["pointers"] = (tiles.HOPPER_POINTERS if family == "hopper" else tiles.PORTABLE,) * 2
+    tiles._PROJECTION_TILES["pointers"] = (tiles.HOPPER_POINTERS if family == "hopper" else tiles.AMPERE,) * 2
     processor = tiles.processor(torch.device("cuda"))._replace(family="pointers")
     tiles.processor = lambda device: processor  # type: ignore[assignment]
 

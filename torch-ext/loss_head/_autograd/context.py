@@ -32,7 +32,7 @@ def save(ctx: Any, options: Options, inputs: Inputs, saved: Saved) -> None:
     # These stay on `ctx` because saved-tensor hooks may copy tensors. A copy would lose the overwritten flag, and dW
     # would miss the caller's buffer.
     ctx.host_state, ctx.grad_buffer = saved.host_state, inputs.grad_buffer
-    ctx.options, ctx.overwritten, ctx.donated = options, False, False
+    ctx.options, ctx.wrote_logits, ctx.donated = options, False, False
     if options.sharding.group:  # The options hold only the group's name, which does not keep a wrapper alive.
         ctx.wrapper = wrapper_named(options.sharding.group)
     fields, dropped = dict(zip(_FIELDS, (*inputs, *saved))), _NOT_SAVED
@@ -63,7 +63,7 @@ def restore(ctx: Any) -> tuple[Inputs, Saved]:
     """Logits that backward may overwrite move to `grad_buffer`, the one input that an op declares as written."""
     fields = dict(zip(_FIELDS, ctx.saved_tensors), grad_buffer=ctx.grad_buffer, host_state=ctx.host_state)
     if ctx.options.inplace_backward and not torch.is_grad_enabled():
-        ctx.overwritten = True
+        ctx.wrote_logits = True
         fields.update(hidden=None, grad_buffer=fields["hidden"].detach())
     values = list(fields.values())
     return Inputs._make(values[:_INPUTS]), Saved._make(values[_INPUTS:])
@@ -82,7 +82,7 @@ def check_backward(ctx: Any) -> None:
             "Trying to backward through the graph a second time, but loss_head's first backward has used up its saved "
             "tensors. Pass retain_graph=True to the first"
         )
-    if ctx.overwritten:
+    if ctx.wrote_logits:
         raise RuntimeError("token_logprobs cannot run a second backward: inplace_backward=True overwrote the logits")
     planned = ctx.options.hidden_grad, ctx.options.weight_grad, ctx.options.bias_grad
     for name, is_needed, is_planned in zip(Gradients._fields, ctx.needs_input_grad, planned):

@@ -123,7 +123,7 @@ class Op:
                 gradients = read_results(
                     op(*inputs, *saved, *upstream[:_DIFFERENTIABLE], *flat_options(options)), Gradients
                 )
-            gradients = Gradients(buffer) if ctx.overwritten else gradients
+            gradients = Gradients(buffer) if ctx.wrote_logits else gradients
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 

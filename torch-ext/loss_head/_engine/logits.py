@@ -21,7 +21,7 @@ def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
     backend, shard = choose_backend(options.backend, inputs.hidden.device), Shard(options.sharding)
     if inputs.hidden.is_cpu:
         tokens.reject_invalid(options, inputs)
-    labels = tokens.checked_labels(options, inputs)
+    labels = tokens.marked_labels(options, inputs)
     total, transform = labels.shape[0], options.transform
     logits = Logits(inputs.hidden, labels.new_empty(total, dtype=torch.int32), shard.columns, shard.vocab, transform)
     if shard.is_whole:

@@ -22,7 +22,7 @@ def _outside(ids: Tensor, vocab: int) -> Tensor:
     return (ids < -1) | (ids >= vocab)
 
 
-def checked_labels(options: Options, inputs: Inputs) -> Tensor:
+def marked_labels(options: Options, inputs: Inputs) -> Tensor:
     """Returns the labels. A token with an id outside the vocabulary gets a label outside it, and so an error or NaN."""
     labels, ignore_index = inputs.labels, options.ignore_index
     assert labels is not None
@@ -122,7 +122,7 @@ def list_tokens(options: Options, inputs: Inputs, backend: Backend) -> tuple[Tok
     """Returns the tokens and their initial `token_stats`."""
     hidden, labelled = inputs.hidden, inputs.labels is not None
     total, vocab, is_cuda = hidden.shape[0], options.sharding.vocab, hidden.is_cuda
-    labels = checked_labels(options, inputs) if labelled else hidden.new_zeros(total, dtype=torch.int32)
+    labels = marked_labels(options, inputs) if labelled else hidden.new_zeros(total, dtype=torch.int32)
     skips = labelled and options.skip_ignored and not (is_cuda and torch.cuda.is_current_stream_capturing())
     token_stats, order, targets, counts = backend.list_tokens(labels, vocab, options.ignore_index, skips)
     if not skips:

@@ -37,10 +37,10 @@ HOPPER_POINTERS = Tile(128, 128, 64, warps=8, stages=3, group=16, registers=128)
 BLACKWELL = Tile(128, 128, 64, warps=4, stages=3, group=16, descriptors=True)
 # From here on, the tiles fit the 99 KiB of shared memory of the smallest NVIDIA GPUs, or the 64 KiB of AMD's.
 SMALL_BLACKWELL = Tile(128, 128, 32, warps=4, stages=4, group=16, descriptors=True)
-PORTABLE = Tile(128, 128, 32, warps=4, stages=4, group=16)
+AMPERE = Tile(128, 128, 32, warps=4, stages=4, group=16)
 # This one leaves more registers to spare. It serves products, XPUs, and heads whose loads pass through registers.
 PLAIN = Tile(128, 128, 64, warps=8, stages=3)
-PORTABLE_AMD = Tile(128, 128, 32, warps=8, stages=2)
+AMD = Tile(128, 128, 32, warps=8, stages=2)
 TF32 = Tile(64, 128, 16, warps=4, stages=2, tf32=True)
 FP32 = Tile(64, 128, 32, warps=4, stages=3, swapped=True)
 
@@ -49,8 +49,8 @@ _PROJECTION_TILES = {
     "hopper": (HOPPER, HOPPER_POINTERS),
     "blackwell": (BLACKWELL, PLAIN),
     "small blackwell": (SMALL_BLACKWELL, PLAIN),
-    "ampere": (PORTABLE, PLAIN),
-    "amd": (PORTABLE_AMD, PORTABLE_AMD),
+    "ampere": (AMPERE, PLAIN),
+    "amd": (AMD, AMD),
     "other": (PLAIN, PLAIN),
 }
 # These are keyed by the major compute capability. Ada counts as Ampere.
@@ -98,7 +98,7 @@ def tf32_allowed(device: torch.device) -> bool:
 
 
 def _plain_tile(family: str) -> Tile:
-    return PORTABLE_AMD if family == "amd" else PLAIN
+    return AMD if family == "amd" else PLAIN
 
 
 def choose_tile(weight: Tensor) -> Tile:
