@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import loss_head
-from harness import BF16, DEVICE, FP32, relative_error, same_bits
+from harness import BF16, DEVICE, FP32, large_head, relative_error, same_bits
 from loss_head._api import linear_call
 
 pytestmark = pytest.mark.gpu
@@ -42,10 +42,8 @@ def budgets(monkeypatch):
     return chosen
 
 
-def operands(tokens=TOKENS, width=WIDTH, vocab=VOCAB, dtype=BF16):
-    hidden, weight = (torch.randn(rows, width, device=DEVICE, dtype=dtype) for rows in (tokens, vocab))
-    labels = torch.randint(vocab, (tokens,), device=DEVICE)
-    return hidden.requires_grad_(), weight.mul_(3 / width**0.5).requires_grad_(), labels
+def operands():
+    return tuple(large_head(TOKENS, WIDTH, VOCAB).values())
 
 
 def step(inputs, budget):
@@ -88,7 +86,7 @@ def test_auto_is_the_default_under_checkpointing_and_capture(budgets):
 @pytest.mark.parametrize("autocast", [True, False])
 def test_an_fp32_head_takes_three_gemms_in_little_more_than_its_dw(gemms, backend, autocast):
     """dW takes 1000 MiB, and so does E under autocast, or else the early dW. There is no room for both."""
-    hidden, weight, labels = operands(4096, 2048, 128000, FP32)
+    hidden, weight, labels = large_head(4096, 2048, 128000, FP32).values()
     with only(1950 * MIB):
         with torch.autocast("cuda", BF16, enabled=autocast):
             loss = loss_head.linear_cross_entropy(hidden, weight, labels, backend=backend).loss

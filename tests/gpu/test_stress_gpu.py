@@ -12,17 +12,10 @@ import pytest
 import torch
 
 import loss_head
-from harness import DEVICE, assert_gradients, expect, gradients, head, pair, randn, same_bits
+from harness import DEVICE, assert_gradients, expect, gradients, head, large_head, pair, randn, same_bits
 from processes import SUPPORT
 
 pytestmark = pytest.mark.gpu
-
-
-def on_the_gpu(tokens, width, vocab):
-    """`head`, drawn quickly."""
-    hidden, weight = (torch.randn(rows, width, device=DEVICE, dtype=torch.bfloat16) for rows in (tokens, vocab))
-    labels = torch.randint(vocab, (tokens,), device=DEVICE)
-    return {"hidden": hidden.requires_grad_(), "weight": weight.mul_(3 / width**0.5).requires_grad_(), "labels": labels}
 
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
@@ -75,7 +68,7 @@ def test_two_side_streams_at_once(name):
 
 
 def test_a_cuda_graph_skips_other_rows_in_each_replay():
-    inputs, upstream = on_the_gpu(4224, 1024, 16896), {"logprobs": randn(4224)}
+    inputs, upstream = large_head(4224, 1024, 16896), {"logprobs": randn(4224)}
 
     def step():
         return gradients(loss_head.linear_logprobs(**inputs), upstream, inputs)
@@ -96,7 +89,7 @@ def test_1000_lengths_compile_nothing_and_hold_nothing(monkeypatch):
     """The first two steps show each plan. They are too short for our own dX and dW, which later ones get."""
     import triton
 
-    inputs, compiled = on_the_gpu(12000, 1024, 32000), []
+    inputs, compiled = large_head(12000, 1024, 32000), []
 
     def step(tokens, budget=None):
         hidden, labels = inputs["hidden"][-tokens:], inputs["labels"][-tokens:].clone()
@@ -126,7 +119,7 @@ def test_1000_lengths_compile_nothing_and_hold_nothing(monkeypatch):
 
 
 def test_logprobs_have_the_same_bits_at_a_real_size():
-    hidden, weight, labels = on_the_gpu(8191, 1024, 151936).values()
+    hidden, weight, labels = large_head(8191, 1024, 151936).values()
 
     def scores(rows=slice(None), weight=weight, **options):
         return loss_head.linear_logprobs(hidden[rows], weight, labels[rows], **options).logprobs.detach()

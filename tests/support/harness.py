@@ -39,6 +39,13 @@ def head(tokens=150, width=32, vocab=400, dtype=BF16, spread=3.0, bias=False, ig
     return {**inputs, "labels": labels}
 
 
+def large_head(tokens, width, vocab, dtype=BF16):
+    """Draws on the device, which at real sizes is much quicker than `head`."""
+    hidden, weight = (torch.randn(rows, width, device=DEVICE, dtype=dtype) for rows in (tokens, vocab))
+    labels = torch.randint(vocab, (tokens,), device=DEVICE)
+    return {"hidden": hidden.requires_grad_(), "weight": weight.mul_(3 / width**0.5).requires_grad_(), "labels": labels}
+
+
 def pair(tokens=150, width=32, vocab=400, dtype=BF16, spread=3.0, bias=False, ignored=0.0, train=None, **teacher):
     """Keyword arguments for `linear_jsd`. `teacher` holds the arguments in which the teacher differs."""
     common = {"tokens": tokens, "width": width, "vocab": vocab, "dtype": dtype, "spread": spread, "bias": bias}
