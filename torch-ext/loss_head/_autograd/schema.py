@@ -1,10 +1,12 @@
 """Turns the records into a registered op's flat arguments and results, and back.
 
-An op's schema has no place for a record, for a tuple of strings or for a result of None.
+An op's schema has no place for a record, for a tuple of strings or for a result of None. It may have 64 arguments at
+most, so all the flags travel as the bits of one integer.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,26 +15,31 @@ from torch import Tensor
 
 from .._common.options import Options, Sharding, Transform
 
-_NESTED = {"Sharding": Sharding, "Transform": Transform}
+_NESTED: dict[str, Any] = {"Sharding": Sharding, "Transform": Transform}
 _NAMES = "tuple[str, ...]"
 # No real result has three dimensions of which the last is empty, so such a tensor can stand for None.
 _ABSENT = 0, 0, 0
 
 
 def _fields(record: Any) -> list[tuple[str, str]]:
-    """Returns each field's name and its annotation as text."""
-    return [(name, getattr(hint, "__forward_arg__", hint)) for name, hint in record.__annotations__.items()]
+    """Returns each field's name and its annotation as text. A tensor is left out: only the engine fills that in."""
+    fields = [(name, getattr(hint, "__forward_arg__", hint)) for name, hint in record.__annotations__.items()]
+    return [(name, hint) for name, hint in fields if not hint.startswith("Tensor")]
 
 
-_OPTIONS = _fields(Options)
+_FIELDS = {record: _fields(record) for record in (Options, *_NESTED.values())}
 
 
-def _option_arguments(record: Any, prefix: str = "") -> Iterator[str]:
-    for name, hint in _fields(record):
+def _leaves(record: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yields the names and annotations of a record's fields, with those of a nested record in its place."""
+    for name, hint in _FIELDS[record]:
         if hint in _NESTED:
-            yield from _option_arguments(_NESTED[hint], f"{prefix}{name}_")
+            yield from _leaves(_NESTED[hint], f"{prefix}{name}_")
         else:
-            yield f"{'str' if hint == _NAMES else hint.replace(' | None', '?')} {prefix}{name}"
+            yield f"{prefix}{name}", hint
+
+
+_LEAVES = list(_leaves(Options))
 
 
 def schema(records: Sequence[Any], results: Sequence[Any], mutated: str | None = None) -> str:
@@ -40,30 +47,39 @@ def schema(records: Sequence[Any], results: Sequence[Any], mutated: str | None =
     tensors = [f"{record.__name__.lower()}_{name}" for record in records for name in record._fields]
     arguments = [f"Tensor(a!) {name}" if name == mutated else f"Tensor? {name}" for name in tensors]
     returns = ["Tensor" for record in results for _ in record._fields]
-    return f"({', '.join([*arguments, *_option_arguments(Options)])}) -> ({', '.join(returns)})"
+    for name, hint in _LEAVES:
+        if hint != "bool":
+            arguments.append(f"{'str' if hint == _NAMES else hint.replace(' | None', '?')} {name}")
+    return f"({', '.join(arguments)}, int flags) -> ({', '.join(returns)})"
 
 
 def flat_options(options: Options) -> list[Any]:
-    flat: list[Any] = []
-    for value, (_, hint) in zip(options, _OPTIONS):
-        flat.extend(value if hint in _NESTED else [",".join(value) if hint == _NAMES else value])  # type: ignore[arg-type]
-    return flat
+    values: list[Any] = []
+    for value, (_, hint) in zip(options, _FIELDS[Options]):
+        values.extend(value[: len(_FIELDS[_NESTED[hint]])] if hint in _NESTED else [value])  # type: ignore[index]
+    flat, flags = [], 0
+    for place, (value, (_, hint)) in enumerate(zip(values, _LEAVES)):
+        if hint != "bool":
+            flat.append(",".join(value) if hint == _NAMES else value)
+        elif value:
+            flags += 1 << place
+    return [*flat, flags]
 
 
 def read_arguments(arguments: Sequence[Any], records: Sequence[Any]) -> tuple[Any, ...]:
     """Returns the options, then the records of tensors."""
-    values = iter(arguments)
-
-    def read(record: Any) -> Any:
-        return record(*[next(values) for _ in record._fields])
+    values, places = iter(arguments), itertools.count()
 
     def option(hint: str) -> Any:
         if hint in _NESTED:
-            return read(_NESTED[hint])
+            return _NESTED[hint](*[option(inner) for _, inner in _FIELDS[_NESTED[hint]]])
+        place = next(places)
+        if hint == "bool":
+            return bool(arguments[-1] >> place & 1)
         return tuple(filter(None, next(values).split(","))) if hint == _NAMES else next(values)
 
-    tensors = [read(record) for record in records]
-    return Options(*[option(hint) for _, hint in _OPTIONS]), *tensors
+    tensors = [record(*[next(values) for _ in record._fields]) for record in records]
+    return Options(*[option(hint) for _, hint in _FIELDS[Options]]), *tensors
 
 
 def is_absent(result: Tensor) -> bool:
