@@ -58,6 +58,17 @@ def draw_options(draw, inputs, columns):
     }
 
 
+def draw_more(seed, name, inputs, options):
+    """Adds the options that are tensors or change the results' fields, with a generator of their own."""
+    draw, rows = random.Random(f"{name} {seed}"), inputs.get("hidden", inputs.get("logits"))
+    tokens = rows.shape[:-1]
+    if draw.random() < 0.4:
+        shape = draw.choice([tokens, tokens, (), (*tokens[:-1], 1)[: len(tokens)], tokens[1:]])
+        options["temperature"] = restride((0.4 + 2 * torch.rand(shape)).to(DEVICE, draw.choice([FP32, BF16])), draw)
+    if inputs.get("mask") is not None:
+        inputs["mask"] = (inputs["mask"] * draw.choice([1, 3])).to(draw.choice([torch.bool, torch.int64, torch.uint8]))
+
+
 def draw_outputs(draw):
     outputs = draw.sample(ALL_OUTPUTS, draw.randint(0, 5))
     return outputs, [
@@ -105,6 +116,7 @@ def test_linear(backend, seed):
         }
         if options["reduction"] == "mean":
             options["num_items_in_batch"] = draw.choice([None, 7, 0.5, torch.tensor(11)])
+    draw_more(seed, name, inputs, options)
     compare_as_drawn(draw, name, inputs, differentiate, dtype, backend=backend, **options)
 
 
@@ -115,6 +127,7 @@ def test_from_logits(backend, seed):
     inputs = logits(draw.choice([(), 1, 4, (2, 3), (2, 1, 2)]), vocab, dtype, draw.choice([1.0, 4.0]))
     options = draw_options(draw, inputs, vocab)
     outputs, differentiate = draw_outputs(draw)
+    draw_more(seed, "token_logprobs", inputs, options)
     compare("token_logprobs", inputs, differentiate, backend=backend, outputs=outputs, error=ERROR[dtype], **options)
 
 
@@ -136,6 +149,7 @@ def test_ids_and_support(backend, seed):
     if more:
         inputs["differentiate"] = draw.choice([(), ("entropy",)])
     differentiate.append("id_logprobs")
+    draw_more(seed, name, inputs, options)
     compare_as_drawn(draw, name, inputs, differentiate, dtype, backend=backend, outputs=outputs, **options)
 
 
@@ -161,6 +175,7 @@ def test_divergence(backend, seed):
         "memory_budget": draw.choice([None, ONE_TILE, ONE_CHUNK]),
         "skip_ignored": draw.random() < 0.7,
     }
+    draw_more(seed, "linear_jsd", inputs, options)
     compare_as_drawn(draw, "linear_jsd", inputs, None, dtype, backend=backend, **options)
 
 

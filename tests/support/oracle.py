@@ -12,6 +12,8 @@ def _transformed(logits, labels, logit_scale, softcap, temperature, ignore_index
     z = torch.where(scored[..., None], logits.double()[..., :vocab_size], 0) * logit_scale
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
+    if torch.is_tensor(temperature):
+        temperature = torch.where(scored, temperature.double(), 1)[..., None]
     return z / temperature, torch.where(scored, labels, 0).long(), scored
 
 
@@ -157,7 +159,7 @@ def linear_jsd(
     vocab_size=None,
     **_,
 ):
-    scored = torch.ones(hidden.shape[:-1], dtype=torch.bool, device=hidden.device) if mask is None else mask
+    scored = torch.ones(hidden.shape[:-1], dtype=torch.bool, device=hidden.device) if mask is None else mask != 0
     labels = torch.where(scored, 0, -100)
 
     def logits(hidden, weight, bias, scale, cap):

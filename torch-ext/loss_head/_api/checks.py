@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._common.options import Sharding, Transform
+from .._common.options import LEAST_FACTOR, MOST_FACTOR, Sharding, Transform
 from .._engine.backend import BACKENDS
 from .._engine.groups import name_of
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _INTEGERS = (torch.int32, torch.int64)
+_MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, *_INTEGERS)
 _NO_CAP = 2**60
 _FP32_MAX = torch.finfo(torch.float32).max
 _OUTPUTS = ("entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs")
@@ -56,6 +58,11 @@ def per_token(name: str, value: Any, dtypes: Sequence[torch.dtype], rows_name: s
 
 def labels(value: Any, rows_name: str, rows: Tensor) -> Tensor:
     return per_token("labels", value, _INTEGERS, rows_name, rows)
+
+
+def mask(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:
+    """Returns flat booleans. In a tensor of integers, as tokenizers make, any entry but 0 is True."""
+    return per_token(name, value, _MASKS, rows_name, rows).bool()
 
 
 def token_ids(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:
@@ -100,7 +107,7 @@ def real(name: str, value: Any) -> float:
 
 def positive(name: str, value: Any) -> float:
     value = real(name, value)
-    if not 1e-12 <= value <= 1e12:  # Their products and quotients must fit in FP32.
+    if not LEAST_FACTOR <= value <= MOST_FACTOR:
         raise ValueError(f"{name} must be positive and finite, from 1e-12 to 1e12, got {value}")
     return float(value)
 
@@ -145,9 +152,28 @@ def reduction(value: Any) -> str:
 def transform(logit_scale: Any, softcap: Any, temperature: Any, prefix: str = "") -> Transform:
     """A logit is `softcap * tanh(logit_scale * raw / softcap) / temperature`. `prefix` starts the first two names."""
     cap = None if softcap is None else positive(f"{prefix}softcap", softcap)
-    scale, temperature = positive(f"{prefix}logit_scale", logit_scale), positive("temperature", temperature)
+    scale = positive(f"{prefix}logit_scale", logit_scale)
+    temperature = 1.0 if isinstance(temperature, Tensor) else positive("temperature", temperature)
     logit_factor = (scale if cap is None else cap) / temperature
     return Transform(logit_factor, logit_factor * _LOG2E, scale / temperature, None if cap is None else scale / cap)
+
+
+def temperatures(value: Any, rows_name: str, rows: Tensor) -> Tensor | None:
+    """Returns a flat FP32 copy of a tensor of temperatures, with one for each of `rows`. A number gives None."""
+    if not isinstance(value, Tensor):
+        return None
+    tensor("temperature", value, (*FLOATS, torch.float64, *_INTEGERS), rows.device if value.ndim else None)
+    tokens = rows.shape[:-1]
+    sizes = zip(reversed(value.shape), reversed(tokens))
+    if value.ndim > len(tokens) or any([size != 1 and size != wanted for size, wanted in sizes]):  # noqa: C419
+        raise ValueError(
+            f"temperature must have shape {list(tokens)}, that of {rows_name} without its last dimension, "
+            f"or broadcast to it, got {list(value.shape)}"
+        )
+    if value.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        warnings.warn("temperature requires grad, but loss_head gives it no gradient. Detach it", stacklevel=4)
+    # A product takes a scalar from the CPU with no sync, which a copy would need.
+    return (rows.new_ones(tokens, dtype=torch.float32) * value.detach().float()).reshape(-1)
 
 
 def vocab_size(value: Any, columns: int) -> int:

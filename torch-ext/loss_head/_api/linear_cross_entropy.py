@@ -30,7 +30,7 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     ignore_index: int = -100,
     vocab_size: int | None = None,
     memory_budget: float | str | None = None,
@@ -55,13 +55,16 @@ def linear_cross_entropy(
     """
     check.head(hidden, weight, bias)
     sharding = check.sharding(vocab_size, weight.shape[0], vocab_group, sequence_parallel)
-    flat_labels = check.labels(labels, *check.all_tokens(hidden, sharding))
+    name, rows = check.all_tokens(hidden, sharding)
+    flat_labels = check.labels(labels, name, rows)
     divisor = given_divisor(num_items_in_batch, check.reduction(reduction), hidden.device)
     weights = _flat_weights(token_weights, labels)
     # The op takes weights as constants. Weights that learn are applied to its per-token losses instead.
     weights_learn = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+    tensors = {"labels": flat_labels, "token_weights": None if weights_learn else weights}
+    tensors["temperature"] = check.temperatures(temperature, name, rows)
     options, inputs = linear_call(
-        *(hidden, weight, bias, {"labels": flat_labels, "token_weights": None if weights_learn else weights}),
+        *(hidden, weight, bias, tensors),
         weight_grad=weight_grad,
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,

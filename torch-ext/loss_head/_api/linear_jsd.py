@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from .._autograd.op import divergence_op
@@ -33,7 +32,7 @@ def linear_jsd(
     num_items_in_batch: float | Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     memory_budget: float | str | None = None,
     skip_ignored: bool = True,
@@ -47,7 +46,7 @@ def linear_jsd(
     The teacher gets no gradient. It may differ from the student in width, dtype and padding.
 
     Args:
-        mask: `[...]`, boolean: True where a token is scored. Other rows give 0, whatever they hold.
+        mask: `[...]`, boolean or integer: not 0 where a token is scored. Other rows give 0, whatever they hold.
         beta: 0 is KL(teacher‖student) and 1 is KL(student‖teacher). Between them the loss is
             `beta * KL(teacher‖m) + (1 - beta) * KL(student‖m)`, with `m = beta * teacher + (1 - beta) * student`.
         temperature: Divides both models' logits. The loss is not multiplied by its square.
@@ -63,9 +62,10 @@ def linear_jsd(
     sharding = _shared_vocab(vocab_size, weight.shape[0], teacher_weight.shape[0], vocab_group, sequence_parallel)
     name, rows = check.all_tokens(hidden, sharding)
     # A scored token gets the label 0, which a divergence never reads, and any other token the ignored label -1.
-    labels = None if mask is None else check.per_token("mask", mask, (torch.bool,), name, rows).int() - 1
+    labels = None if mask is None else check.mask("mask", mask, name, rows).int() - 1
     divisor = given_divisor(num_items_in_batch, check.reduction(reduction), hidden.device)
     tensors = {"labels": labels, "teacher_bias": None if teacher_bias is None else teacher_bias.detach()}
+    tensors["temperature"] = check.temperatures(temperature, name, rows)
     tensors["teacher_hidden"], tensors["teacher_weight"] = gemm_operands(
         teacher_hidden.detach(), teacher_weight.detach()
     )

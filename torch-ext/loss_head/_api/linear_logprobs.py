@@ -30,7 +30,7 @@ def linear_logprobs(
     support: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     ignore_index: int = -100,
     vocab_size: int | None = None,
     memory_budget: float | str | None = None,
@@ -55,7 +55,7 @@ def linear_logprobs(
             normalised over it, and are -inf without gradient outside it.
         logit_scale: Multiplies the logits, after the bias.
         softcap: Then `softcap * tanh(z / softcap)`.
-        temperature: Divides them last.
+        temperature: Divides them last. A tensor has one for each token, or broadcasts to that, and gets no gradient.
         ignore_index: Rows with this label score 0 and add to no gradient, whatever they hold.
         vocab_size: The true vocabulary of a padded head. Later rows leave the softmax and get zero gradient.
         memory_budget: Bytes of token-by-vocabulary scratch that the call may hold; `math.inf` for no cap. "auto" takes
@@ -71,6 +71,7 @@ def linear_logprobs(
     sharding = check.sharding(vocab_size, weight.shape[0], vocab_group, sequence_parallel)
     name, rows = check.all_tokens(hidden, sharding)
     tensors, fields = score_request(name, rows, sharding, labels, support, ids, ignore_index, outputs)
+    tensors["temperature"] = check.temperatures(temperature, name, rows)
     selected = sum([tensors[name].shape[1] for name in ("support", "ids") if tensors[name] is not None])
     options, inputs = linear_call(
         *(hidden, weight, bias, tensors),

@@ -29,7 +29,7 @@ def token_logprobs(
     support: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     ignore_index: int = -100,
     vocab_size: int | None = None,
     vocab_group: ProcessGroup | None = None,
@@ -49,7 +49,7 @@ def token_logprobs(
             normalised over it, and are -inf without gradient outside it.
         logit_scale: Multiplies the logits first.
         softcap: Then `softcap * tanh(z / softcap)`.
-        temperature: Divides them last.
+        temperature: Divides them last. A tensor has one for each token, or broadcasts to that, and gets no gradient.
         ignore_index: Rows with this label score 0 and get no gradient, whatever they hold.
         vocab_size: The true vocabulary of padded logits. Later columns leave the softmax and get zero gradient.
         vocab_group: The ranks that each hold an equal slice of the vocabulary, in rank order. `logits` is this rank's.
@@ -60,6 +60,7 @@ def token_logprobs(
     check.rows("logits", logits, "V")
     sharding = check.sharding(vocab_size, logits.shape[-1], vocab_group, sequence_parallel)
     tensors, fields = score_request("logits", logits, sharding, labels, support, ids, ignore_index, outputs)
+    tensors["temperature"] = check.temperatures(temperature, "logits", logits)
     inplace = check.flag("inplace_backward", inplace_backward) and logits.requires_grad and torch.is_grad_enabled()
     inplace = inplace and _may_overwrite()
     if inplace:

@@ -67,6 +67,9 @@ class Scored(NamedTuple):
     transform: Transform
     supported: bool  # The selected columns are normalised over the support, not over the vocabulary.
 
+    def of(self, rows: slice) -> Scored:
+        return Scored(self.token_stats[:, rows], self.targets[rows], self.transform.of(rows), self.supported)
+
 
 class Upstream(NamedTuple):
     """Per-token gradients of the scores. A score that was not differentiated has None."""

@@ -5,7 +5,12 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from torch import Tensor
+
 from .token_stats import Wanted
+
+# Scales, softcaps and temperatures lie in this range, so that their products and quotients fit in FP32.
+LEAST_FACTOR, MOST_FACTOR = 1e-12, 1e12
 
 
 class Transform(NamedTuple):
@@ -18,6 +23,23 @@ class Transform(NamedTuple):
     log2_factor: float = 1.0  # This is `logit_factor * log2(e)`, since the hardware's exponential has base 2.
     grad_factor: float = 1.0  # This is d logit / d raw, apart from the tanh's derivative.
     tanh_scale: float | None = None
+    # Under a temperature for each token, the engine adds this FP32 vector. It multiplies each of the three factors.
+    inverse_temperature: Tensor | None = None
+
+    def of(self, rows: slice) -> Transform:
+        """Returns the transform of these tokens. Their vector stays aligned, or Triton would compile again for it."""
+        if self.inverse_temperature is None:
+            return self
+        inverse = self.inverse_temperature[rows]
+        return self._replace(inverse_temperature=inverse.clone() if rows.start % 4 else inverse)
+
+    def tempered(self, factor: float) -> float | Tensor:
+        """Returns one of the three factors, for each token if their temperatures differ."""
+        return factor if self.inverse_temperature is None else factor * self.inverse_temperature
+
+    @property
+    def logit_factors(self) -> float | Tensor:
+        return self.tempered(self.logit_factor)
 
 
 class Sharding(NamedTuple):

@@ -26,6 +26,7 @@ class Inputs(NamedTuple):
     bias: Tensor | None = None
     labels: Tensor | None = None  # Without labels, every token is scored.
     token_weights: Tensor | None = None
+    temperature: Tensor | None = None  # FP32. A number is in `Transform` instead.
     support: Tensor | None = None
     ids: Tensor | None = None
     teacher_hidden: Tensor | None = None

@@ -27,6 +27,10 @@ ALIGNED_NATS = 1.0
 SHIFT_ROUNDING = 2.0**-20
 
 
+def is_one(factor: float | Tensor) -> bool:
+    return not isinstance(factor, Tensor) and factor == 1
+
+
 def _per_token(upstream: Upstream | LossUpstream, targets: Tensor) -> Upstream:
     if isinstance(upstream, Upstream):
         return upstream
@@ -59,12 +63,10 @@ def _target_entry(
 
 
 def _times_grad_factor(upstream: Upstream, transform: Transform) -> Upstream:
-    if transform.grad_factor == 1.0:
+    factor = transform.tempered(transform.grad_factor)
+    if is_one(factor):
         return upstream
-    return Upstream(
-        upstream.logprobs * transform.grad_factor,
-        *(g if g is None else g * transform.grad_factor for g in upstream[1:]),
-    )
+    return Upstream(upstream.logprobs * factor, *(g if g is None else g * factor for g in upstream[1:]))
 
 
 def fp16_unit(sizes: Tensor) -> Tensor:
@@ -93,7 +95,7 @@ def top_logit(token_stats: Tensor) -> Tensor:
 def lift_to_top(token_stats: Tensor, transform: Transform) -> Tensor:
     """Returns each token's factor that turns exponentials about EXP_OFFSET into exponentials about TOP."""
     return (
-        ((token_stats[Stat.EXP_OFFSET] - top_logit(token_stats)) * transform.logit_factor)
+        ((token_stats[Stat.EXP_OFFSET] - top_logit(token_stats)) * transform.logit_factors)
         .clamp_max_(MOST_LIFT_NATS)
         .exp_()
     )

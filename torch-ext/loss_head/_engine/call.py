@@ -18,6 +18,7 @@ from .plan import Plan, Strategy, early_gradient_sizes
 from .selected import unpack
 from .shard import Shard
 from .signature import new_signature
+from .temperature import with_temperature
 from .tokens import Tokens
 
 
@@ -27,7 +28,7 @@ class Head(NamedTuple):
     hidden: Tensor  # [all tokens, H], contiguous
     weight: Tensor  # [V, H]: this rank's rows, without padding
     bias: Tensor | None  # [V], FP32
-    transform: Transform
+    transform: Transform  # of all tokens, in the engine's order
 
 
 class Call:
@@ -51,7 +52,16 @@ class Call:
         assert weight is not None
         cols = slice(0, self.shard.columns)
         bias = None if bias is None else rows_in(bias, cols).float().contiguous()
-        return Head(hidden.contiguous(), rows_in(weight, cols), bias, transform)
+        return Head(hidden.contiguous(), rows_in(weight, cols), bias, self._tempered(transform))
+
+    def _tempered(self, transform: Transform) -> Transform:
+        return with_temperature(transform, self.inputs.temperature, self.tokens.targets, IGNORED, self.tokens.order)
+
+    def reorder(self, order: Tensor) -> None:
+        """Permutes the active rows. `token_stats` keeps the old order."""
+        self.tokens.reorder(order)
+        self.own_targets = self.shard.own_targets(self.tokens.targets)
+        self.head = self.head._replace(transform=self._tempered(self.options.transform))
 
     @functools.cached_property
     def signature(self) -> Tensor:
@@ -71,8 +81,8 @@ class Call:
         return token_stats if rows.start == 0 and rows.stop == token_stats.shape[1] else token_stats[:, rows]
 
     def scored(self, rows: slice) -> Scored:
-        options = self.options
-        return Scored(self.stats(rows), rows_in(self.tokens.targets, rows), options.transform, options.supported)
+        targets = rows_in(self.tokens.targets, rows)
+        return Scored(self.stats(rows), targets, self.head.transform.of(rows), self.options.supported)
 
     def live_count(self, rows: slice) -> Tensor | None:
         return None if self.live_counts is None else self.live_counts[rows.start // self.plan.rows, None]
@@ -89,7 +99,7 @@ class Call:
             first_row=rows.start if live is None else 0,
             device_count=self.tokens.counts if live is None else live,
             vocab=self.shard.vocab,
-            transform=head.transform,
+            transform=head.transform.of(rows),
             workspace=self.plan.workspace,
             selected=None if self.own_selected is None else self.own_selected.of(rows),
         )

@@ -15,6 +15,7 @@ from .backend import choose_backend
 from .selected import id_count, list_selected, split_gradient, unpack
 from .shard import Shard
 from .signature import new_signature
+from .temperature import with_temperature
 
 
 def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
@@ -22,7 +23,8 @@ def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
     if inputs.hidden.is_cpu:
         tokens.reject_invalid(options, inputs)
     labels = tokens.marked_labels(options, inputs)
-    total, transform = labels.shape[0], options.transform
+    total = labels.shape[0]
+    transform = with_temperature(options.transform, inputs.temperature, labels, options.ignore_index)
     logits = Logits(inputs.hidden, labels.new_empty(total, dtype=torch.int32), shard.columns, shard.vocab, transform)
     if shard.is_whole:
         targets = logits.targets
@@ -72,17 +74,18 @@ def backward(options: Options, inputs: Inputs, saved: Saved, grads: Outputs) -> 
         return result
 
     backend, entries = choose_backend(options.backend, values.device), None
+    transform = with_temperature(options.transform, inputs.temperature, targets, IGNORED)
     upstream = Upstream(
         token_stats.new_zeros(total) if grads.logprobs is None else grads.logprobs, grads.entropy, grads.logsumexp
     )
     if saved.selected is not None:
         selected = unpack(saved.selected, total)
-        scored = Scored(token_stats[:, :total], targets, options.transform, options.supported)
+        scored = Scored(token_stats[:, :total], targets, transform, options.supported)
         upstream, entries = split_gradient(backend, scored, selected, upstream, grads.id_logprobs)
     if entries is not None and entries.alone:
         out.zero_()
     else:
-        logits = Logits(values, shard.own_targets(targets), shard.columns, shard.vocab, options.transform)
+        logits = Logits(values, shard.own_targets(targets), shard.columns, shard.vocab, transform)
         backend.logits_gradient(logits, token_stats, upstream, out)
     if entries is not None:
         backend.put_selected(out, shard.own_selected(selected).columns, entries.entries, 0)

@@ -214,8 +214,7 @@ class LogprobGradient:
         order, call.live_counts = backend.list_live(scale, call.plan.rows)
         if self._kept is not None:
             backend.move_rows(self._kept, order)
-        call.tokens.reorder(order)
-        call.own_targets = call.shard.own_targets(call.tokens.targets)
+        call.reorder(order)
         self._selected = None if self._selected is None else self._selected.of(order)
         return order
 
@@ -234,7 +233,8 @@ class LogprobGradient:
             return exps
         call = self.call
         kept, out = Kept(exps, rows_in(call.own_targets, rows), cols.start), exps.view(call.head.hidden.dtype)
-        call.backend.exps_to_gradient(kept, call.stats(rows), call.options.transform, terms, out, call.plan.workspace)
+        transform = call.head.transform.of(rows)
+        call.backend.exps_to_gradient(kept, call.stats(rows), transform, terms, out, call.plan.workspace)
         return out
 
     def unselected_bound(self, rows: slice, selected: Selected | None, targets: Tensor, seen: int) -> Tensor | None:

@@ -93,7 +93,7 @@ class LogprobScorer(LogprobGradient):
             )
             linear = torch.full_like(top, FP16_CEILING) if bound is None else FP16_CEILING / bound
             exps = self.gradient_from_exps(exps, rows, cols, Terms(top, linear))
-            factor = lift_to_top(token_stats, block.transform).reciprocal_() / linear
+            factor = lift_to_top(token_stats, block.transform.of(active)).reciprocal_() / linear
         call.backend.multiply(rows_in(summed, active), exps, block.weight, add=cols.start > 0, factor=factor)
 
     def finish(self, chunk: slice) -> None:
@@ -109,7 +109,7 @@ class LogprobScorer(LogprobGradient):
             # Another rank's logits may be far above our offset. If so, we raise it and rescale what we have stored, or
             # the gradient would underflow.
             stored = self._stored[: len(targets)]
-            call.backend.raise_exp_offset(token_stats[:, : len(stored)], stored, transform)
+            call.backend.raise_exp_offset(token_stats[:, : len(stored)], stored, transform.of(slice(0, len(stored))))
         call.backend.finish(token_stats, targets, call.shard.vocab, transform, call.options.wanted)
 
     def outputs(self) -> Outputs:

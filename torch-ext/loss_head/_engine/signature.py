@@ -15,7 +15,7 @@ from .selected import token_ids
 # The first entries are these. The rest are zeros, which keep the totals behind them aligned.
 _ENTRIES = (
     "their numbers of columns",
-    "their numbers of tokens or ids",
+    "their numbers of tokens, ids or temperatures",
     "which inputs need a gradient",
     "how memory_budget cuts the tokens",
     "an option",
@@ -44,7 +44,7 @@ def new_signature(
     options: Options, inputs: Inputs, targets: Tensor, order: Tensor, cuts: tuple[int, ...] = ()
 ) -> Tensor:
     """`targets` are those of the tokens at the positions `order`. `cuts` has what collectives follow of a plan."""
-    sizes = len(targets), *(ids.shape[1] for ids in token_ids(inputs).values())
+    sizes = len(targets), int(inputs.temperature is None), *(ids.shape[1] for ids in token_ids(inputs).values())
     known, signature = _known_entries(options, sizes, cuts), targets.new_zeros(_LENGTH)
     # A copy from the host would be a sync, so the numbers are filled in, two to a launch.
     for pair, low, high in zip(signature.view(torch.int64), known[::2], (*known[1::2], 0)):

@@ -16,6 +16,7 @@ from .._common.tiling import rows_in
 from .._common.token_stats import IGNORED, Count
 from .readback import start_reading
 from .selected import token_ids
+from .temperature import is_out_of_range
 
 
 def _outside(ids: Tensor, vocab: int) -> Tensor:
@@ -23,18 +24,25 @@ def _outside(ids: Tensor, vocab: int) -> Tensor:
 
 
 def marked_labels(options: Options, inputs: Inputs) -> Tensor:
-    """Returns the labels. A token with an id outside the vocabulary gets a label outside it, and so an error or NaN."""
+    """Returns the labels. A token with a bad id or temperature gets one outside the vocabulary: an error or NaN."""
     labels, ignore_index = inputs.labels, options.ignore_index
     assert labels is not None
-    for ids in token_ids(inputs).values():
-        invalid = _outside(ids, options.sharding.vocab).any(1) & (labels.long() != ignore_index)
-        labels = labels.masked_fill(invalid, -3 if ignore_index == -2 else -2)
+    faults = [_outside(ids, options.sharding.vocab).any(1) for ids in token_ids(inputs).values()]
+    if inputs.temperature is not None:
+        faults.append(is_out_of_range(inputs.temperature))
+    for fault in faults:
+        labels = labels.masked_fill(fault & (labels.long() != ignore_index), -3 if ignore_index == -2 else -2)
     return labels
 
 
 def reject_invalid(options: Options, inputs: Inputs) -> None:
-    """Raises if a label or an id lies outside the vocabulary. It reads them on the host."""
-    assert inputs.labels is not None
+    """Raises if a scored token's label, id or temperature is out of range. It reads them on the host."""
+    if inputs.temperature is not None:
+        wrong = is_out_of_range(inputs.temperature)
+        wrong = wrong if inputs.labels is None else wrong & (inputs.labels.long() != options.ignore_index)
+        _reject("temperature", "be positive and finite, from 1e-12 to 1e12", inputs.temperature, wrong)
+    if inputs.labels is None:
+        return
     labels, vocab, ignore_index = inputs.labels.long(), options.sharding.vocab, options.ignore_index
     scored = labels != ignore_index
     checks = [(name, ids, _outside(ids, vocab) & scored[:, None], "-1") for name, ids in token_ids(inputs).items()]
@@ -42,11 +50,15 @@ def reject_invalid(options: Options, inputs: Inputs) -> None:
     ranks = options.sharding.ranks
     split = f". All {ranks} ranks of vocab_group must hold slices of the same size" if ranks > 1 else ""
     for name, values, wrong, padding in checks:
-        if len(invalid := values[wrong]):
-            raise ValueError(
-                f"{name} must be in [0, {vocab}) or equal {padding}, "
-                f"but {len(invalid)} of {values.numel()} are not, the first being {invalid[0].item()}{split}"
-            )
+        _reject(name, f"be in [0, {vocab}) or equal {padding}", values, wrong, split)
+
+
+def _reject(name: str, demand: str, values: Tensor, wrong: Tensor, advice: str = "") -> None:
+    if len(invalid := values[wrong]):
+        raise ValueError(
+            f"{name} must {demand}, "
+            f"but {len(invalid)} of {values.numel()} are not, the first being {invalid[0].item()}{advice}"
+        )
 
 
 @dataclasses.dataclass
@@ -126,7 +138,7 @@ def list_tokens(options: Options, inputs: Inputs, backend: Backend) -> tuple[Tok
     skips = labelled and options.skip_ignored and not (is_cuda and torch.cuda.is_current_stream_capturing())
     token_stats, order, targets, counts = backend.list_tokens(labels, vocab, options.ignore_index, skips)
     if not skips:
-        if labelled and hidden.is_cpu:
+        if hidden.is_cpu:
             reject_invalid(options, inputs)
         return Tokens(order, targets, counts, total, total, holds_ignored=labelled), token_stats
 

@@ -13,7 +13,7 @@ from .._common.terms import ALIGNED_NATS, SHIFT_ROUNDING, fp16_unit, student_sha
 from .._common.tiling import spans
 from .._common.token_stats import IGNORED, LOWEST, Stat, Wanted
 from .ranks import join
-from .slabs import MAX_WORKSPACE, projected_logits, times_slope
+from .slabs import MAX_WORKSPACE, as_column, projected_logits, times_slope
 from .statistics import merge_slab
 from .tokens import new_token_stats
 
@@ -84,7 +84,7 @@ def project_logits(block: Block, wanted: Wanted) -> UnscaledLogits:
             0,
             no_targets[rows],
             block.vocab,
-            block.transform.logit_factor,
+            block.transform.of(rows).logit_factors,
             wanted,
             overwrites=False,
         )
@@ -99,13 +99,10 @@ class _Softmax(NamedTuple):
 
 
 def _softmax(model: UnscaledLogits, rows: slice) -> _Softmax:
-    logit_factor, totals = (
-        model.transform.logit_factor,
-        model.parts.new_empty(Stat.EXP_OFFSET.value, rows.stop - rows.start),
-    )
-    join(model.parts[:, :, rows], totals, model.transform, model.wanted)
+    transform, totals = model.transform.of(rows), model.parts.new_empty(Stat.EXP_OFFSET.value, rows.stop - rows.start)
+    join(model.parts[:, :, rows], totals, transform, model.wanted)
     mass = totals[Stat.MASS, :, None]
-    gaps = (model.values[rows] - totals[Stat.TOP, :, None].clamp_min(LOWEST)).mul_(logit_factor)
+    gaps = (model.values[rows] - totals[Stat.TOP, :, None].clamp_min(LOWEST)).mul_(as_column(transform.logit_factors))
     return _Softmax(gaps, gaps.exp().div_(mass), torch.where(mass < 1.5, totals[Stat.TAIL, :, None], mass - 1), totals)
 
 
@@ -114,8 +111,8 @@ def _sweep(
 ) -> tuple[_Softmax, Tensor, Tensor]:
     """Returns the student's softmax, each column's w, and the three sums of `Backend.sum_divergence`."""
     own, other = _softmax(student, rows), _softmax(teacher, rows)
-    gaps, logit_factor = own.gaps - other.gaps, student.transform.logit_factor
-    if logit_factor == teacher.transform.logit_factor:
+    gaps, logit_factor = own.gaps - other.gaps, as_column(student.transform.of(rows).logit_factors)
+    if student.transform.logit_factor == teacher.transform.logit_factor:
         lead = own.totals[Stat.TOP, :, None] - other.totals[Stat.TOP, :, None]
         direct = (student.values[rows] - teacher.values[rows]).sub_(lead).mul_(logit_factor)
         torch.where(lead.abs() * logit_factor < ALIGNED_NATS, direct, gaps, out=gaps)
@@ -155,7 +152,8 @@ def score_divergence(
                 unit = fp16_unit(w.abs().amax(1, keepdim=True))
             torch.div(w, unit, out=gradient[rows])
         entropy = torch.where(loss.isnan(), loss, rest.log1p() + (totals[Stat.MOMENT] / totals[Stat.MASS])[:, None])
-        scale = unit * (student.transform.grad_factor * student_share(beta))
+        transform = student.transform.of(rows)
+        scale = unit * as_column(transform.tempered(transform.grad_factor * student_share(beta)))
         scores = torch.cat((loss.clamp_min(0), entropy, scale), 1).masked_fill_(ignored, 0)
         token_stats[Stat.DIVERGENCE, rows], token_stats[Stat.ENTROPY, rows], token_stats[Stat.ROW_SCALE, rows] = (
             scores.T

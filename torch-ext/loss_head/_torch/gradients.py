@@ -14,7 +14,7 @@ from .._common.options import Transform
 from .._common.targets import targets_in
 from .._common.terms import lift_to_top, top_tolerance, whole_terms
 from .._common.token_stats import IGNORED, UNDERFLOW
-from .slabs import logits_slabs, projected_logits, row_spans, slab_spans, times_factor, times_slope
+from .slabs import as_column, logits_slabs, projected_logits, row_spans, slab_spans, times_factor, times_slope
 
 
 def _combine(exps: Tensor, exponents: Tensor, terms: Terms) -> Tensor:
@@ -32,7 +32,7 @@ def _with_target(values: Tensor, first: int, targets: Tensor, terms: Terms) -> T
 
 
 def non_target_gradient(unscaled_logits: Tensor, terms: Terms, transform: Transform) -> Tensor:
-    exponents = times_factor(unscaled_logits - terms.exp_offset[:, None], transform.logit_factor)
+    exponents = times_factor(unscaled_logits - terms.exp_offset[:, None], as_column(transform.logit_factors))
     return times_slope(_combine(exponents.exp(), exponents, terms), unscaled_logits, transform)
 
 
@@ -55,7 +55,7 @@ def project_gradient(block: Block, terms: Terms, out: Tensor, only: Tensor | Non
         if only is not None and only.is_cpu and not only[rows].any():  # Off the CPU, this test would be a sync.
             continue
         own = terms.of(rows)
-        values = non_target_gradient(projected_logits(block, rows, cols), own, block.transform)
+        values = non_target_gradient(projected_logits(block, rows, cols), own, block.transform.of(rows))
         out[rows, cols] = _with_target(values, block.first + cols.start, block.targets[rows], own)
 
 
@@ -75,7 +75,8 @@ def logits_gradient(logits: Logits, token_stats: Tensor, upstream: Upstream, out
     terms = whole_terms(token_stats[:, : len(logits.targets)], upstream, logits.vocab, logits.transform)
     for rows, cols, index, unscaled_logits in logits_slabs(logits):
         targets, own = logits.targets[rows], terms.of(rows)
-        values = _with_target(non_target_gradient(unscaled_logits, own, logits.transform), cols.start, targets, own)
+        values = non_target_gradient(unscaled_logits, own, logits.transform.of(rows))
+        values = _with_target(values, cols.start, targets, own)
         values = values.masked_fill_(targets[:, None] == IGNORED, 0).to(out.dtype)
         out[index] = values if out.ndim > 1 else values[0]
     out[..., logits.columns :] = 0

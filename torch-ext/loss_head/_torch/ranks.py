@@ -18,7 +18,7 @@ def join(
     tops, mass = rows[Stat.TOP], rows[Stat.MASS]
     token_stats[Stat.TOP] = tops.amax(0)
     drop = tops.clamp_min(LOWEST) - token_stats[Stat.TOP].clamp_min(LOWEST)
-    shift = (drop * transform.logit_factor).clamp_min_(-UNDERFLOW)
+    shift = (drop * transform.logit_factors).clamp_min_(-UNDERFLOW)
     decay = shift.exp()
     token_stats[Stat.MASS] = (decay * mass).sum(0)
     if wanted & Wanted.ENTROPY:
@@ -41,7 +41,7 @@ def join(
 
 def raise_exp_offset(token_stats: Tensor, stored: Tensor, transform: Transform) -> None:
     peak = torch.fmax(token_stats[Stat.TOP], token_stats[Stat.TARGET])
-    rise = (peak - token_stats[Stat.EXP_OFFSET]) * transform.logit_factor
+    rise = (peak - token_stats[Stat.EXP_OFFSET]) * transform.logit_factors
     unsafe = rise > SAFE_NATS
     stored.mul_(torch.where(unsafe, 2.0**-FIRST_DECAY_BITS, 1.0)[:, None])
     stored.mul_(torch.where(unsafe, (FIRST_DECAY_BITS * math.log(2) - rise).exp(), 1.0)[:, None])

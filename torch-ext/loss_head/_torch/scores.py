@@ -11,7 +11,7 @@ from .._common.token_stats import IGNORED, INVALID, LOWEST, UNDERFLOW, Stat, Wan
 
 
 def normaliser(
-    token_stats: Tensor, beside_top: Tensor, unscaled_logit: Tensor, logit_factor: float
+    token_stats: Tensor, beside_top: Tensor, unscaled_logit: Tensor, logit_factor: float | Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns the highest unscaled logit, the target's included, and `rest`.
 
@@ -26,7 +26,7 @@ def normaliser(
 
 
 def finish(token_stats: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:
-    logit_factor, mass = transform.logit_factor, token_stats[Stat.MASS]
+    logit_factor, mass = transform.logit_factors, token_stats[Stat.MASS]
     unscaled_logit = token_stats[Stat.TARGET].masked_fill(targets == INVALID, torch.nan)
     base = token_stats[Stat.TOP].clamp_min(LOWEST)
     peak, rest = normaliser(token_stats, mass - 1, unscaled_logit, logit_factor)

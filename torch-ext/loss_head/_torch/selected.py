@@ -13,7 +13,7 @@ from .._common.token_stats import IGNORED, LABEL_SLOT, LOWEST, NO_COLUMN, SUPPOR
 from .._common.window import places_in
 from .gradients import non_target_gradient
 from .scores import normaliser
-from .slabs import row_index, row_spans, times_slope, to_unscaled_logits
+from .slabs import as_column, row_index, row_spans, times_slope, to_unscaled_logits
 
 
 def take_selected(selected: Selected, unscaled_logits: Tensor, first: int) -> None:
@@ -58,34 +58,30 @@ def _members(scored: Scored, selected: Selected) -> Tensor:
 
 def _pieces(scored: Scored, selected: Selected) -> list[tuple[slice, Scored, Selected]]:
     return [
-        (
-            rows,
-            scored._replace(token_stats=scored.token_stats[:, rows], targets=scored.targets[rows]),
-            selected.of(rows),
-        )
+        (rows, scored.of(rows), selected.of(rows))
         for rows in row_spans(len(selected.columns), 2 * selected.columns.shape[1])
     ]
 
 
 def score_selected(scored: Scored, selected: Selected, id_logprobs: Tensor) -> None:
     for rows, (token_stats, _, transform, supported), piece in _pieces(scored, selected):
-        members, mass = _members(scored, piece), token_stats[Stat.MASS]
+        members, mass, factor = _members(scored, piece), token_stats[Stat.MASS], transform.logit_factors
         if supported:
             unscaled_logits = torch.where(members, piece.unscaled_logits, -math.inf)
             peak = unscaled_logits.amax(1).clamp_min(LOWEST)
-            gaps = (unscaled_logits - peak[:, None]) * transform.logit_factor
+            gaps = (unscaled_logits - peak[:, None]) * as_column(factor)
             plain = rest = torch.where(gaps < 0, gaps.exp(), 0).sum(1) + ((gaps == 0).sum(1) - 1).clamp_min(0)
         else:
             # `plain` is the remainder that `finish` uses, so an id equal to the label gets the label's score. Only a
             # column at the peak needs the further digits that TAIL gives to `rest`.
-            peak, plain = normaliser(token_stats, mass - 1, token_stats[Stat.TARGET], transform.logit_factor)
+            peak, plain = normaliser(token_stats, mass - 1, token_stats[Stat.TARGET], factor)
             beside_top = torch.where(mass < 1.5, token_stats[Stat.TAIL], mass - 1)
-            rest = normaliser(token_stats, beside_top, token_stats[Stat.TARGET], transform.logit_factor)[1]
+            rest = normaliser(token_stats, beside_top, token_stats[Stat.TARGET], factor)[1]
         # A token without a softmax, or with an invalid label or id, gets NaN even where its support alone is finite.
         peak = peak.masked_fill(token_stats[Stat.TARGET_PROB].isnan(), math.nan)
         token_stats[Stat.SELECTED_PEAK], token_stats[Stat.SELECTED_REST] = peak, rest
 
-        gaps = (torch.where(members, piece.unscaled_logits, -math.inf) - peak[:, None]) * transform.logit_factor
+        gaps = (torch.where(members, piece.unscaled_logits, -math.inf) - peak[:, None]) * as_column(factor)
         scores = gaps - torch.where(gaps == 0, rest.log1p()[:, None], plain.log1p()[:, None])
         scores = scores.gather(1, _own_run_start(piece)).masked_fill_(piece.columns == NO_COLUMN, 0)
         # SUPPORT_SLOT and LABEL_SLOT are negative, so their scores go to two spare columns in front of the ids'.
@@ -115,14 +111,16 @@ def selected_gradient(
         grads.masked_fill_(~members, 0)
         gaps = (
             torch.where(members, piece.unscaled_logits, -math.inf) - token_stats[Stat.SELECTED_PEAK, :, None]
-        ) * transform.logit_factor
+        ) * as_column(transform.logit_factors)
         # Where one column has most of the mass, 1 - p would cancel, so it is taken as `rest / (1 + rest)`.
         leads = (gaps == 0) & (rest < 1)
         total[rows], trailing = grads.sum(1), grads.masked_fill(leads, 0).sum(1, keepdim=True)
         own = torch.where(
             leads, (grads * rest - trailing) / (1 + rest), grads - gaps.exp() / (1 + rest) * total[rows, None]
         )
-        own = times_slope(own.mul_(transform.grad_factor), piece.unscaled_logits, transform)
+        own = times_slope(
+            own.mul_(as_column(transform.tempered(transform.grad_factor))), piece.unscaled_logits, transform
+        )
         terms = whole.of(rows)
         assert terms.target is not None
         shared = non_target_gradient(piece.unscaled_logits, terms, transform)

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._common.blocks import Block, Logits
 from .._common.matmul import matmul
 from .._common.options import Transform
+from .._common.terms import is_one
 from .._common.tiling import MIB, TILE_COLS, TILE_ROWS, spans
 
 # A slab's temporaries take at most this many bytes for each entry.
@@ -33,9 +34,14 @@ def slab_spans(height: int, width: int, workspace: int, device: torch.device) ->
     return spans(height, rows), spans(width, cols)
 
 
-def times_factor(values: Tensor, logit_factor: float) -> Tensor:
+def as_column(factor: float | Tensor) -> float | Tensor:
+    """Lets a factor for each token multiply the rows of a matrix."""
+    return factor[:, None] if isinstance(factor, Tensor) else factor
+
+
+def times_factor(values: Tensor, factor: float | Tensor) -> Tensor:
     """Multiplies in place. The usual factor of 1 takes no pass."""
-    return values if logit_factor == 1 else values.mul_(logit_factor)
+    return values if is_one(factor) else values.mul_(factor)
 
 
 def row_spans(height: int, width: int) -> list[slice]:

@@ -14,6 +14,7 @@ from .._common.token_stats import DOT_SLACK, HEADROOM_NATS, IGNORED, LOWEST, SAF
 from .scores import finish
 from .selected import take_selected
 from .slabs import (
+    as_column,
     logits_slabs,
     projected_logits,
     row_spans,
@@ -40,7 +41,7 @@ def choose_exp_offset(block: Block, token_stats: Tensor, gather: Gather | None =
         raw = products.sum(1) - DOT_SLACK * products.abs_().sum(1)
         if block.bias is not None:
             raw += block.bias[columns]
-        exp_offset = to_unscaled_logits(raw, block.transform) + HEADROOM_NATS / block.transform.logit_factor
+        exp_offset = to_unscaled_logits(raw, block.transform) + HEADROOM_NATS / block.transform.of(rows).logit_factors
         token_stats[Stat.EXP_OFFSET, rows] = exp_offset.clamp_(LOWEST, -LOWEST).masked_fill_(targets < 0, -LOWEST)
 
 
@@ -50,7 +51,7 @@ def merge_slab(
     first: int,
     targets: Tensor,
     vocab: int,
-    logit_factor: float,
+    logit_factor: float | Tensor,
     wanted: Wanted,
     overwrites: bool = True,
 ) -> Tensor:
@@ -80,7 +81,7 @@ def merge_slab(
         token_stats[Stat.SHARE] += (width - has_target.float()) / vocab
         del shares
 
-    exponents, shift = times_factor(gaps, logit_factor).clamp_min_(-UNDERFLOW), drop * logit_factor
+    exponents, shift = times_factor(gaps, as_column(logit_factor)).clamp_min_(-UNDERFLOW), drop * logit_factor
     exps, decay = exponents.exp(), shift.clamp_min_(-UNDERFLOW).exp()
     if wanted & Wanted.TAIL:
         below = torch.where(exponents < 0, exps, 0).sum(1)
@@ -95,8 +96,8 @@ def merge_slab(
 
 def _score_slab(block: Block, rows: slice, cols: slice, totals: Tensor, wanted: Wanted, out: Tensor | None) -> None:
     """Stores the slab's E in `out`, after raising EXP_OFFSET wherever the logits so far would make that unsafe."""
-    transform, first = block.transform, block.first + cols.start
-    logit_factor, needs_slope = transform.logit_factor, out is not None and transform.tanh_scale is not None
+    transform, first = block.transform.of(rows), block.first + cols.start
+    logit_factor, needs_slope = transform.logit_factors, out is not None and transform.tanh_scale is not None
     unscaled_logits = projected_logits(block, rows, cols)
     if block.selected is not None:
         take_selected(block.selected.of(rows), unscaled_logits, first)
@@ -131,7 +132,7 @@ def score_block(
             # Torch cannot pick out the unsafe rows without a sync, so it projects none again. It rescales all that it
             # wrote under an earlier offset, in most rows by exactly 1.
             rises = torch.stack(exp_offsets).sub_(totals[Stat.EXP_OFFSET])
-            factors = times_factor(rises, block.transform.logit_factor).exp_()[:, :, None]
+            factors = times_factor(rises, block.transform.of(rows).logit_factors).exp_()[:, :, None]
             written = [None if summed is None else summed[rows], *(exps[rows, cols] for cols in all_cols[:-1])]
             for earlier, factor in zip(written, factors):
                 if earlier is not None:
@@ -151,7 +152,7 @@ def score_logits(logits: Logits, labels: Tensor, ignore_index: int, wanted: Want
                 cols.start,
                 logits.targets[rows],
                 logits.vocab,
-                logits.transform.logit_factor,
+                logits.transform.of(rows).logit_factors,
                 wanted,
             )
         finish(token_stats[:, : len(labels)], logits.targets, logits.vocab, logits.transform, wanted)

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.blocks import Block, UnscaledLogits
+from .._common.options import Transform
 from .._common.terms import student_share
 from .._common.tiling import col_pitch
 from .._common.token_stats import Wanted
@@ -23,7 +24,19 @@ from .intrinsics import narrow, opaque
 from .launcher import launch
 from .layout import DIVERGENCE, ENTROPY, IGNORED, ROW_SCALE
 from .merge import new_epilogue_outputs, store_partials
-from .numerics import LEAST_SIZE, LOG2E, LOWEST, NEG_INF, fp16_unit, log1p, row_sums, split_columns, times_slope
+from .numerics import (
+    LEAST_SIZE,
+    LOG2E,
+    LOWEST,
+    NEG_INF,
+    as_column,
+    fp16_unit,
+    log1p,
+    row_sums,
+    split_columns,
+    tempered,
+    times_slope,
+)
 from .projection import Projection, store_part
 from .tiles import constant, rows_per_program
 from .totals import add, beside_top, empty, load_totals, merge, rebase, summarise
@@ -39,7 +52,7 @@ class _Projected(NamedTuple):
     part_pitch: int
     pitch: int
     sets: int
-    logit_factor: float
+    transform: Transform
     wanted: tl.constexpr
 
 
@@ -75,12 +88,13 @@ def _logits_epilogue(
         unscaled_logits = tl.where(coarse < place.width - fine, unscaled_logits, NEG_INF)
     top = tl.max(unscaled_logits, 1)
     parts, totals = column_parts(unscaled_logits, TILE.parts), empty(top)
+    log2_factor = as_column(tempered(transform.log2_factor, transform, place.rows, place.in_block), transform)
     for part in tl.static_range(TILE.parts):
         # The branch stops the compiler from moving this part's store ahead of the previous part's arithmetic. The
         # previous store drains to memory during that arithmetic.
         if True if part == 0 else place.width > part * parts[0].shape[1]:
             store_part(out, parts[part], place, part * parts[0].shape[1], TILE)
-            totals = add(totals, summarise(parts[part], top, None, transform.log2_factor, None, outputs.wanted)[0])
+            totals = add(totals, summarise(parts[part], top, None, log2_factor, None, outputs.wanted)[0])
     store_partials(outputs, place, totals, TILE)
 
 
@@ -95,7 +109,8 @@ def project_logits(block: Block, wanted: Wanted) -> UnscaledLogits:
 @triton.jit
 def _softmax(model: tl.tuple, numbers: tl.tensor, pitch: tl.tensor) -> tl.tuple:
     """Merges the tiles' totals, or the ranks'. No budget cuts a row here, so they can be summed in parallel."""
-    log2_factor = model.logit_factor * LOG2E
+    logit_factor = tempered(model.transform.logit_factor, model.transform, numbers, None)
+    log2_factor = logit_factor * LOG2E
     totals = empty(tl.full((numbers.shape[0], _TILES), NEG_INF, tl.float32))
     for start in range(0, model.sets, _TILES):
         tiles = start + tl.arange(0, _TILES)[None, :]
@@ -108,7 +123,7 @@ def _softmax(model: tl.tuple, numbers: tl.tensor, pitch: tl.tensor) -> tl.tuple:
     mass, moment, tail = row_sums(totals[1])[:, None], row_sums(totals[2])[:, None], row_sums(totals[3])[:, None]
     # Triton 3.6 fails while trying to compute these again in each sweep's layout, unless it cannot see their source.
     top, top_prob, rest = opaque(top), opaque(1.0 / mass), opaque(beside_top(mass, tail))
-    return _Softmax(model.unscaled_logits + numbers * pitch, top, model.logit_factor, top_prob, rest, moment)
+    return _Softmax(model.unscaled_logits + numbers * pitch, top, logit_factor, top_prob, rest, moment)
 
 
 @triton.jit
@@ -131,14 +146,14 @@ def _sweep_step(sweep: tl.tuple, columns: tl.tensor, KIND: tl.constexpr) -> tl.t
 
 @triton.jit
 def _gradient(
-    w: tl.tensor, p: tl.tensor, unscaled_logits: tl.tensor, centre: tl.tuple, tanh_scale: tl.tensor
+    w: tl.tensor, p: tl.tensor, unscaled_logits: tl.tensor, centre: tl.tuple, transform: tl.tuple
 ) -> tl.tensor:
     if centre is not None:
         total, trailing, others_prob = centre
         # Where p is near 1, `w - p * Σw` would cancel. That column gets `w * (1 - p) - p * trailing` instead, in which
         # `trailing` is the sum of w over the other columns.
         w = tl.where(p > 0.75, w * others_prob - p * trailing, tl.fma(p, -total, w))
-    return times_slope(w, tl.maximum(unscaled_logits, -1.0), tanh_scale)
+    return times_slope(w, tl.maximum(unscaled_logits, -1.0), transform.tanh_scale)
 
 
 @triton.jit
@@ -164,7 +179,6 @@ def divergence_kernel(
     first_row: tl.int32,
     shares: tl.tuple,
     factor: tl.float32,
-    tanh_scale: tl.tensor,
     KIND: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -177,7 +191,7 @@ def divergence_kernel(
     scored = exists & (tl.load(targets + numbers) != IGNORED)
     student, teacher = _softmax(student_rows, numbers, pitch), _softmax(teacher_rows, numbers, pitch)
     aligned = tl.abs(student.top - teacher.top) * student.logit_factor < ALIGNED_NATS
-    aligned &= student.logit_factor == teacher.logit_factor
+    aligned &= student_rows.transform.logit_factor == teacher_rows.transform.logit_factor
     sweep = _Sweep(student, teacher, log1p(teacher.rest) - log1p(student.rest), aligned, shares, scored, pitch)
     # Forward KL's Σw is only a rounding error, which a bf16 gradient seldom shows. So the first sweep writes that one.
     FP16: tl.constexpr = False if gradient is None else gradient.dtype.element_ty == tl.float16
@@ -196,7 +210,7 @@ def divergence_kernel(
             trailing += tl.where(p > 0.75, 0.0, w)
             if AT_ONCE:
                 magnitudes += tl.abs(w)
-                _store(out, step * COLS + lanes, _gradient(w, p, unscaled_logits, None, tanh_scale), sweep)
+                _store(out, step * COLS + lanes, _gradient(w, p, unscaled_logits, None, student_rows.transform), sweep)
         divergence, behind, ahead = row_sums(losses)[:, None], row_sums(trailing)[:, None], row_sums(leading)[:, None]
     else:
         sums += numbers
@@ -212,14 +226,14 @@ def divergence_kernel(
         sizes = tl.full((ROWS, COLS), LEAST_SIZE, tl.float32)
         for step in range(steps):
             _loss, w, p, unscaled_logits = _sweep_step(sweep, step * COLS + lanes, KIND)
-            sizes = tl.maximum(sizes, tl.abs(_gradient(w, p, unscaled_logits, centre, tanh_scale)))
+            sizes = tl.maximum(sizes, tl.abs(_gradient(w, p, unscaled_logits, centre, student_rows.transform)))
         unit = fp16_unit(tl.max(sizes, 1)[:, None])
     if gradient is not None:
         for step in range(steps):
             # This sweep runs backwards, because the end of the row may still be in L2.
             columns = (steps - 1 - step) * COLS + lanes
             _loss, w, p, unscaled_logits = _sweep_step(sweep, columns, KIND)
-            _store(out, columns, _gradient(w, p, unscaled_logits, centre, tanh_scale) * (1.0 / unit), sweep)
+            _store(out, columns, _gradient(w, p, unscaled_logits, centre, student_rows.transform) * (1.0 / unit), sweep)
 
     if token_stats is None:
         tl.store(sums + numbers, divergence, scored)
@@ -231,13 +245,14 @@ def divergence_kernel(
         tl.store(token_stats + DIVERGENCE * stats_pitch, tl.where(divergence < 0, 0.0, divergence), scored)
         entropy = log1p(student.rest) + student.moment * student.top_prob
         tl.store(token_stats + ENTROPY * stats_pitch, tl.where(divergence == divergence, entropy, divergence), scored)
-        tl.store(token_stats + ROW_SCALE * stats_pitch, unit * factor, scored)
+        scale = unit * tempered(factor, student_rows.transform, numbers, None)
+        tl.store(token_stats + ROW_SCALE * stats_pitch, scale, scored)
 
 
 def _projected(model: UnscaledLogits) -> _Projected:
     values, parts, wanted, transform = model
     pitches = parts.stride(0), parts.stride(1)
-    return _Projected(values, parts, *pitches, len(parts), transform.logit_factor, constant(wanted.value))
+    return _Projected(values, parts, *pitches, len(parts), transform, constant(wanted.value))
 
 
 def _with_pitch(values: Tensor | None) -> tuple[Any, int]:
@@ -260,7 +275,7 @@ def score_divergence(
         math.ceil(rows / height),
         *(_projected(student), _projected(teacher), gradient, pitch, *_with_pitch(token_stats), *_with_pitch(sums)),
         *(block.targets, block.device_count, rows, block.first_row, (1 - beta, beta)),
-        *(student.transform.grad_factor * student_share(beta), student.transform.tanh_scale),
+        student.transform.grad_factor * student_share(beta),
         KIND=constant(kind.value),
         ROWS=height,
         COLS=_COLS,

@@ -16,7 +16,7 @@ from .._common.token_stats import Stat
 from .gemm import column_parts
 from .intrinsics import fast_log2, narrow
 from .launcher import launch
-from .numerics import LN2, LOG2E, UNDERFLOW, split_columns, times_slope
+from .numerics import LN2, LOG2E, UNDERFLOW, as_column, split_columns, tempered, times_slope
 from .projection import Projection, store_part
 from .tiles import choose_tile, rows_per_program
 
@@ -86,18 +86,10 @@ def gradient_of(
 def gradient_epilogue(
     unscaled_logits: tl.tensor, place: tl.tuple, out: tl.tensor, transform: tl.tuple, terms: tl.tuple, TILE: tl.tuple
 ) -> None:
-    parts = column_parts(
-        gradient_of(
-            unscaled_logits,
-            place.targets,
-            place.rows,
-            place.in_block,
-            transform.log2_factor,
-            transform.tanh_scale,
-            terms,
-        ),
-        TILE.parts,
-    )
+    rows, exists = place.rows, place.in_block
+    log2_factor = as_column(tempered(transform.log2_factor, transform, rows, exists), transform)
+    values = gradient_of(unscaled_logits, place.targets, rows, exists, log2_factor, transform.tanh_scale, terms)
+    parts = column_parts(values, TILE.parts)
     for part in tl.static_range(TILE.parts):
         store_part(out, parts[part], place, part * parts[0].shape[1], TILE)
 
@@ -131,9 +123,8 @@ def exps_to_gradient_kernel(
     exists, columns = numbers < rows, col + tl.arange(0, COLS)[None, :]
     offsets, mask = numbers.to(tl.int64)[:, None] * pitch + columns, exists[:, None] & (columns < pitch)
 
-    lift = (
-        _column(stored_offset, numbers, exists) - _column(terms.exp_offset, numbers, exists)
-    ) * transform.log2_factor
+    log2_factor = as_column(tempered(transform.log2_factor, transform, numbers, exists), transform)
+    lift = (_column(stored_offset, numbers, exists) - _column(terms.exp_offset, numbers, exists)) * log2_factor
     lifted = tl.load(exps + offsets, mask, 0.0).to(tl.float32) * tl.exp2(tl.minimum(lift, _MOST_LIFT_BITS))
     bits = fast_log2(lifted)
     values = _combine(lifted, tl.where(bits > tolerance * -LOG2E, 0.0, bits), terms, numbers, exists)

@@ -16,7 +16,7 @@ from .gradients import gradient_of
 from .intrinsics import NVIDIA, narrow
 from .launcher import launch
 from .layout import EARLIER, IGNORED, TARGET, WANT_TOP1
-from .numerics import NEG_INF, row_sums, to_unscaled_logits
+from .numerics import NEG_INF, row_sums, tempered, to_unscaled_logits
 from .scores import write_scores
 from .strided import row_addresses, rows_of
 from .terms import contiguous, whole_terms
@@ -56,6 +56,7 @@ def score_logits_kernel(
     lanes, steps = tl.arange(0, LANES), tl.arange(0, STEPS)[None, :] * LANES
     addresses = row_addresses(logits, row, lanes[:, None] + steps)
     totals = empty(tl.full((LANES,), NEG_INF, tl.float32))
+    log2_factor = tempered(transform.log2_factor, transform, row, None)
 
     for start in tl.range(0, tl.where(target == IGNORED, 0, vocab), LANES * STEPS, num_stages=STAGES):
         # Comparing the constant `steps` with a bound for each lane keeps the column numbers out of registers.
@@ -77,14 +78,14 @@ def score_logits_kernel(
             unscaled_logits,
             tl.max(unscaled_logits, 1),
             tl.sum((exists & ~is_target).to(tl.int32), 1),
-            transform.log2_factor,
+            log2_factor,
             per_column,
             WANTED,
         )
-        totals = merge(totals, more, transform.log2_factor, WANTED)
+        totals = merge(totals, more, log2_factor, WANTED)
 
     top = tl.max(totals[0])
-    _, mass, moment, tail, squares, depth, share = rebase(totals, top, transform.log2_factor, WANTED)
+    _, mass, moment, tail, squares, depth, share = rebase(totals, top, log2_factor, WANTED)
     sums = (
         _across_lanes(mass),
         _across_lanes(moment),
@@ -96,7 +97,7 @@ def score_logits_kernel(
     store_totals(token_stats, pitch, None, (top,) + sums, WANTED)
     tl.debug_barrier()
     one = tl.zeros((1,), tl.int32)
-    write_scores(token_stats + one, pitch, one + target, one == 0, transform, per_column, WANTED)
+    write_scores(token_stats + one, pitch, one + target, one == 0, transform, one + row, per_column, WANTED)
 
 
 def score_logits(logits: Logits, labels: Tensor, ignore_index: int, wanted: Wanted) -> Tensor:
@@ -144,8 +145,9 @@ def logits_gradient_kernel(
         token_stats + row, pitch, tl.load(upstream.logprobs + row), upstream, row, transform
     )
     terms = Terms(exp_offset, linear, None if upstream.entropy is None else slope, None, entry)
+    log2_factor = tempered(transform.log2_factor, transform, row, None)
     local_target = tl.zeros((1,), tl.int32) + (target - col_tile * COLS)
-    values = gradient_of(unscaled_logits, local_target, None, None, transform.log2_factor, transform.tanh_scale, terms)
+    values = gradient_of(unscaled_logits, local_target, None, None, log2_factor, transform.tanh_scale, terms)
     values = tl.where(scored, values, 0.0)
     tl.store(row_addresses(out, row, columns), narrow(values, out.base.dtype.element_ty), columns < cols)
 

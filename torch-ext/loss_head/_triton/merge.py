@@ -16,7 +16,7 @@ from .._common.token_stats import Wanted
 from .intrinsics import INTERPRETED
 from .launcher import launch
 from .layout import EARLIER, EXP_OFFSET, IGNORED, TARGET, WANT_TOP1
-from .numerics import SAFE_BITS
+from .numerics import SAFE_BITS, tempered
 from .scores import write_scores
 from .tiles import Tile, constant
 from .totals import load_totals, merge, store_totals
@@ -112,6 +112,7 @@ def merge_kernel(
     target = tl.load(targets + numbers, exists, IGNORED)
     target_tile = tl.where(target < first, -1, (target - first) // TILE_COLS)
     earlier = tl.load(token_stats + EARLIER * outputs.stats_pitch, exists, 0.0)
+    log2_factor = tempered(transform.log2_factor, transform, numbers, exists)
     for start in range(0, col_tiles, BATCH):
         # Loading a whole batch of tiles before merging any pays memory's latency only once. Tiles past the end load as
         # empty totals, which change no bit.
@@ -123,14 +124,16 @@ def merge_kernel(
         for step in tl.static_range(BATCH):
             if WANT_TOP1 & outputs.wanted:
                 earlier = tl.where(target_tile == start + step, tl.maximum(earlier, totals[0]), earlier)
-            totals = merge(totals, batch[step], transform.log2_factor, outputs.wanted)
+            totals = merge(totals, batch[step], log2_factor, outputs.wanted)
     store_totals(token_stats, outputs.stats_pitch, exists, totals, outputs.wanted)
     tl.store(token_stats + EARLIER * outputs.stats_pitch, earlier, exists)
     if redo_tiles is not None:
-        _guard(outputs, redo_tiles, summed, width, numbers, exists, totals[0], transform.log2_factor)
+        _guard(outputs, redo_tiles, summed, width, numbers, exists, totals[0], log2_factor)
     if finishes != 0:
         tl.debug_barrier()  # Other threads may have stored what `write_scores` loads.
-        write_scores(token_stats, outputs.stats_pitch, target, exists, transform, outputs.per_column, outputs.wanted)
+        write_scores(
+            token_stats, outputs.stats_pitch, target, exists, transform, numbers, outputs.per_column, outputs.wanted
+        )
 
 
 def merge_tiles(

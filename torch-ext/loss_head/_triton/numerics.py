@@ -36,6 +36,25 @@ def to_unscaled_logits(raw: tl.tensor, tanh_scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tempered(factor: tl.tensor, transform: tl.tuple, rows: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """Returns one of a `Transform`'s factors for these tokens. It stays a scalar unless their temperatures differ."""
+    if transform.inverse_temperature is not None:
+        if exists is None:
+            factor = tl.load(transform.inverse_temperature + rows) * factor
+        else:
+            factor = tl.load(transform.inverse_temperature + rows, exists, 1.0) * factor
+    return factor
+
+
+@triton.jit
+def as_column(factor: tl.tensor, transform: tl.tuple) -> tl.tensor:
+    """Lets a `tempered` factor multiply the rows of a tile."""
+    if transform.inverse_temperature is not None:
+        factor = factor[:, None]
+    return factor
+
+
+@triton.jit
 def times_slope(values: tl.tensor, unscaled_logits: tl.tensor, tanh_scale: tl.tensor) -> tl.tensor:
     """Multiplies by the softcap's derivative, 1 - tanh²."""
     if tanh_scale is not None:

@@ -14,7 +14,7 @@ from .._common.token_stats import Wanted
 from .intrinsics import narrow
 from .launcher import launch
 from .layout import EARLIER, EXP_OFFSET, TARGET, TOP
-from .numerics import NEG_INF, SAFE_BITS
+from .numerics import NEG_INF, SAFE_BITS, tempered
 from .tiles import rows_per_program
 from .totals import empty, load_totals, merge, store_totals
 
@@ -41,6 +41,7 @@ def join_kernel(
     exists = numbers < tokens
     parts += numbers
     token_stats += numbers
+    log2_factor = tempered(transform.log2_factor, transform, numbers, exists)
     earlier = tl.full((TOKENS,), NEG_INF, tl.float32)
     totals = empty(earlier)
     if owners is not None:
@@ -48,9 +49,7 @@ def join_kernel(
     for part in range(count):
         if owners is not None:
             earlier = tl.where(owner == part, totals[0], earlier)
-        totals = merge(
-            totals, load_totals(parts + part * part_pitch, pitch, exists, WANTED), transform.log2_factor, WANTED
-        )
+        totals = merge(totals, load_totals(parts + part * part_pitch, pitch, exists, WANTED), log2_factor, WANTED)
     store_totals(token_stats, stats_pitch, exists, totals, WANTED)
     if owners is not None:
         parts += owner * part_pitch
@@ -87,10 +86,11 @@ def raise_exp_offset_kernel(
     numbers = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     exists = numbers < rows
     token_stats += numbers
+    log2_factor = tempered(transform.log2_factor, transform, numbers, exists)
     peak = tl.maximum(
         tl.load(token_stats + TOP * stats_pitch, exists, 0.0), tl.load(token_stats + TARGET * stats_pitch, exists, 0.0)
     )
-    rise = (peak - tl.load(token_stats + EXP_OFFSET * stats_pitch, exists, 0.0)) * transform.log2_factor
+    rise = (peak - tl.load(token_stats + EXP_OFFSET * stats_pitch, exists, 0.0)) * log2_factor
     unsafe = rise > SAFE_BITS
     if tl.max(unsafe.to(tl.int32)) != 0:
         # Without `.value`, the interpreter would wrap the difference in a constexpr.

@@ -68,6 +68,8 @@ def exp_offset_kernel(
     raw = tl.sum(lower_bounds, 1)
     if bias is not None:
         raw += tl.load(bias + columns, columns >= 0, 0.0)
+    if transform.inverse_temperature is not None:
+        headroom = headroom / tl.load(transform.inverse_temperature + numbers, numbers < rows, 1.0)
     offset = tl.minimum(tl.maximum(to_unscaled_logits(raw, transform.tanh_scale) + headroom, LOWEST), -LOWEST)
     tl.store(token_stats + EXP_OFFSET * pitch + numbers, tl.where(columns >= 0, offset, -LOWEST), numbers < rows)
 

@@ -36,7 +36,7 @@ from .layout import (
     WANT_SQUARES,
     WANT_TOP1,
 )
-from .numerics import LOWEST, NEG_INF, UNDERFLOW, log1p, times_slope
+from .numerics import LOWEST, NEG_INF, UNDERFLOW, log1p, tempered, times_slope
 from .totals import load_totals
 
 _TOKENS = 256
@@ -62,6 +62,7 @@ def write_scores(
     target: tl.tensor,
     exists: tl.tensor,
     transform: tl.tuple,
+    numbers: tl.tensor,
     per_column: tl.tensor,
     WANTED: tl.constexpr,
 ) -> None:
@@ -70,9 +71,9 @@ def write_scores(
     top, mass, moment, _tail, squares, depth, share = load_totals(token_stats, pitch, exists, WANTED)
     unscaled_logit = tl.load(token_stats + TARGET * pitch, exists & (target != INVALID), float("nan"))
 
-    base = tl.maximum(top, LOWEST)
-    peak, rest = normaliser(base, mass, mass - 1.0, unscaled_logit, transform.logit_factor)
-    own_gap, top_gap = (unscaled_logit - peak) * transform.logit_factor, (base - peak) * transform.logit_factor
+    base, logit_factor = tl.maximum(top, LOWEST), tempered(transform.logit_factor, transform, numbers, exists)
+    peak, rest = normaliser(base, mass, mass - 1.0, unscaled_logit, logit_factor)
+    own_gap, top_gap = (unscaled_logit - peak) * logit_factor, (base - peak) * logit_factor
     own, lead = tl.exp(own_gap), tl.exp(top_gap)
     norm, log_norm = 1.0 + rest, log1p(rest)
     is_number = rest == rest  # A logit of NaN or +inf always reaches this sum, whereas a maximum may drop it.
@@ -81,11 +82,11 @@ def write_scores(
     exp_offset = tl.where(exp_offset == NEG_INF, peak, exp_offset)
     tl.store(token_stats + EXP_OFFSET * pitch, exp_offset, exists)
     tl.store(token_stats + LOGPROBS * pitch, own_gap - log_norm, scored)
-    tl.store(token_stats + LOGSUMEXP * pitch, peak * transform.logit_factor + log_norm, scored)
+    tl.store(token_stats + LOGSUMEXP * pitch, peak * logit_factor + log_norm, scored)
     tl.store(token_stats + TARGET_PROB * pitch, own / norm, scored)
     tl.store(token_stats + OTHERS_PROB * pitch, mass * lead / norm, scored)
     tl.store(token_stats + TOP_PROB * pitch, lead / norm, scored)
-    tl.store(token_stats + OFFSET_PROB * pitch, tl.exp((exp_offset - peak) * transform.logit_factor) / norm, scored)
+    tl.store(token_stats + OFFSET_PROB * pitch, tl.exp((exp_offset - peak) * logit_factor) / norm, scored)
     if transform.tanh_scale is not None:
         tl.store(token_stats + TARGET_SLOPE * pitch, times_slope(1.0, unscaled_logit, transform.tanh_scale), scored)
     if WANT_ENTROPY & WANTED:
@@ -103,8 +104,8 @@ def write_scores(
     if WANT_MEAN & WANTED:
         mean_gap = depth + tl.where(share > 0, share * (base - peak), 0.0) + (unscaled_logit - peak) * per_column
         mean_gap = tl.where(is_number, mean_gap, rest)
-        tl.store(token_stats + MEAN_LOGITS * pitch, (peak + mean_gap) * transform.logit_factor, scored)
-        tl.store(token_stats + MEAN_LOGPROB * pitch, mean_gap * transform.logit_factor - log_norm, scored)
+        tl.store(token_stats + MEAN_LOGITS * pitch, (peak + mean_gap) * logit_factor, scored)
+        tl.store(token_stats + MEAN_LOGPROB * pitch, mean_gap * logit_factor - log_norm, scored)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -120,7 +121,7 @@ def finish_kernel(
 ) -> None:
     numbers = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     target = tl.load(targets + numbers, numbers < tokens, IGNORED)
-    write_scores(token_stats + numbers, pitch, target, numbers < tokens, transform, per_column, WANTED)
+    write_scores(token_stats + numbers, pitch, target, numbers < tokens, transform, numbers, per_column, WANTED)
 
 
 def finish(token_stats: Tensor, targets: Tensor, vocab: int, transform: Transform, wanted: Wanted) -> None:

@@ -31,7 +31,7 @@ from .layout import (
     TARGET_PROB,
     TOP,
 )
-from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, times_slope, to_unscaled_logits
+from .numerics import LOG2E, LOWEST, NEG_INF, log1p, row_sums, tempered, times_slope, to_unscaled_logits
 from .scores import normaliser
 from .strided import row_addresses, rows_of
 from .terms import contiguous, whole_terms
@@ -105,17 +105,18 @@ def score_selected_kernel(
 ) -> None:
     numbers, exists = _token_numbers(tokens)
     token_stats += numbers
+    logit_factor = tempered(transform.logit_factor, transform, numbers, None)
     if SUPPORTED:
-        peak, rest = _support_normaliser(selected, numbers, exists, count, transform.logit_factor)
+        peak, rest = _support_normaliser(selected, numbers, exists, count, logit_factor)
         plain = rest
     else:
         # `plain` is the remainder that `finish` uses, so an id equal to the label gets the label's score. Only a column
         # at the peak needs the further digits that TAIL gives to `rest`.
         base, mass = tl.maximum(tl.load(token_stats + TOP * pitch), LOWEST), tl.load(token_stats + MASS * pitch)
         unscaled_logit = tl.load(token_stats + TARGET * pitch)
-        peak, plain = normaliser(base, mass, mass - 1.0, unscaled_logit, transform.logit_factor)
+        peak, plain = normaliser(base, mass, mass - 1.0, unscaled_logit, logit_factor)
         rest = normaliser(
-            base, mass, beside_top(mass, tl.load(token_stats + TAIL * pitch)), unscaled_logit, transform.logit_factor
+            base, mass, beside_top(mass, tl.load(token_stats + TAIL * pitch)), unscaled_logit, logit_factor
         )[1]
     # A token without a softmax, or with an invalid label or id, gets NaN even where its support alone is finite.
     target_prob = tl.load(token_stats + TARGET_PROB * pitch)
@@ -125,7 +126,7 @@ def score_selected_kernel(
 
     for start in range(0, count, _COLS):
         places, columns, running = _stretch(selected.columns, numbers, exists, start, count)
-        gaps = (_member_logits(selected, places, running, SUPPORTED)[1] - peak) * transform.logit_factor
+        gaps = (_member_logits(selected, places, running, SUPPORTED)[1] - peak) * logit_factor
         scores = gaps - tl.where(gaps == 0, log1p(rest), log1p(plain))
         while tl.max(running.to(tl.int32)) != 0:
             slots = tl.load(selected.slots + places, running, SUPPORT_SLOT)
@@ -154,8 +155,10 @@ def selected_gradient_kernel(
     numbers, exists = _token_numbers(tokens)
     entries, largest_out, total_out = out
     token_stats += numbers
+    logit_factor = tempered(transform.logit_factor, transform, numbers, None)
     peak, rest = tl.load(token_stats + SELECTED_PEAK * pitch), tl.load(token_stats + SELECTED_REST * pitch)
     grad_label = tl.load(upstream.logprobs + numbers)
+    grad_factor = tempered(transform.grad_factor, transform, numbers, None)
 
     leading, trailing = tl.zeros((_ROWS, _COLS), tl.float32), tl.zeros((_ROWS, _COLS), tl.float32)
     for start in range(0, count, _COLS):
@@ -170,7 +173,7 @@ def selected_gradient_kernel(
             walked += 1
             running = _run_goes_on(selected, walked, (numbers + 1) * count, columns, running)
         tl.store(entries + places, grads, starts)
-        leads = ((unscaled_logits - peak) * transform.logit_factor == 0) & (rest < 1.0)
+        leads = ((unscaled_logits - peak) * logit_factor == 0) & (rest < 1.0)
         leading += tl.where(leads, grads, 0.0)
         trailing += tl.where(leads, 0.0, grads)
     behind = row_sums(trailing)[:, None]
@@ -184,7 +187,7 @@ def selected_gradient_kernel(
     target, largest = tl.load(targets + numbers), tl.zeros((_ROWS, _COLS), tl.float32)
     for start in range(0, count, _COLS):
         places, columns, starts = _stretch(selected.columns, numbers, exists, start, count)
-        gaps = (_member_logits(selected, places, starts, SUPPORTED)[1] - peak) * transform.logit_factor
+        gaps = (_member_logits(selected, places, starts, SUPPORTED)[1] - peak) * logit_factor
         grads, unscaled_logits = (
             tl.load(entries + places, starts, 0.0),
             tl.load(selected.unscaled_logits + places, starts, 0.0),
@@ -192,13 +195,11 @@ def selected_gradient_kernel(
         # Where one column has most of the mass, 1 - p would cancel, so it is taken as `rest / (1 + rest)`.
         leads = (gaps == 0) & (rest < 1.0)
         own = tl.where(leads, (grads * rest - behind) / (1.0 + rest), grads - tl.exp(gaps) / (1.0 + rest) * total)
-        own = times_slope(own * transform.grad_factor, unscaled_logits, transform.tanh_scale)
+        own = times_slope(own * grad_factor, unscaled_logits, transform.tanh_scale)
         own += tl.where(
             columns == target,
             entry,
-            non_target_gradient(
-                unscaled_logits, None, None, transform.logit_factor * LOG2E, transform.tanh_scale, dense
-            ),
+            non_target_gradient(unscaled_logits, None, None, logit_factor * LOG2E, transform.tanh_scale, dense),
         )
         own = tl.where(starts, own, 0.0)
         tl.debug_barrier()

@@ -16,7 +16,7 @@ from .gradients import gradient_epilogue
 from .intrinsics import opaque, store_in_layout
 from .layout import EARLIER, EXP_OFFSET, TARGET, WANT_TOP1
 from .merge import merge_tiles, new_epilogue_outputs, store_partials
-from .numerics import LOWEST, NEG_INF, split_columns, times_slope
+from .numerics import LOWEST, NEG_INF, as_column, split_columns, tempered, times_slope
 from .projection import Projection, store_part
 from .totals import add, empty, summarise
 
@@ -93,6 +93,7 @@ def _statistics_epilogue(
 ) -> None:
     if exps_out is not None:
         exp_offset = tl.load(outputs.token_stats + place.rows + EXP_OFFSET * outputs.stats_pitch, place.in_block, 0.0)
+    log2_factor = tempered(transform.log2_factor, transform, place.rows, place.in_block)
     if outputs.selected is not None:
         _record_selected(unscaled_logits, place, outputs.selected, TILE)
     unscaled_logits, top = _take_out_targets(unscaled_logits, place, outputs, TILE)
@@ -103,9 +104,11 @@ def _statistics_epilogue(
         if True if exps_out is None or part == 0 else place.width > part * COLS:
             has_target = (place.targets >= part * COLS) & (place.targets < (part + 1) * COLS)
             count = tl.minimum(tl.maximum(place.width - part * COLS, 0), COLS) - has_target.to(tl.int32)
-            more, exps = summarise(parts[part], top, count, transform.log2_factor, outputs.per_column, outputs.wanted)
+            more, exps = summarise(
+                parts[part], top, count, as_column(log2_factor, transform), outputs.per_column, outputs.wanted
+            )
             if exps_out is not None:
-                exps *= tl.exp2((tl.maximum(top, LOWEST) - exp_offset) * transform.log2_factor)[:, None]
+                exps *= tl.exp2((tl.maximum(top, LOWEST) - exp_offset) * log2_factor)[:, None]
                 store_part(
                     exps_out,
                     times_slope(exps, tl.maximum(parts[part], -1.0), transform.tanh_scale),

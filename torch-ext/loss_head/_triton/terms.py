@@ -26,7 +26,7 @@ from .layout import (
     TOP_EXCESS,
     TOP_PROB,
 )
-from .numerics import LEAST_SIZE, LOWEST, fp16_unit
+from .numerics import LEAST_SIZE, LOWEST, fp16_unit, tempered
 from .states import STATE_ROWS, compile_unfused, scale_states
 
 _TOKENS = 256
@@ -52,21 +52,22 @@ def whole_terms(
     `linear` is for exponentials about TOP, or with `ABOUT_OFFSET` about EXP_OFFSET. `per_column` is 1 / V, which only
     `mean_logprob` needs.
     """
-    logprobs *= transform.grad_factor
+    grad_factor = tempered(transform.grad_factor, transform, rows, None)
+    logprobs *= grad_factor
     factor, target, slope = -logprobs, logprobs * tl.load(token_stats + OTHERS_PROB * pitch), 0.0
     unit_prob = tl.load(token_stats + (OFFSET_PROB if ABOUT_OFFSET else TOP_PROB) * pitch)
     target_prob = tl.load(token_stats + TARGET_PROB * pitch)
     if upstream.logsumexp is not None:
-        logsumexp = tl.load(upstream.logsumexp + rows) * transform.grad_factor
+        logsumexp = tl.load(upstream.logsumexp + rows) * grad_factor
         factor += logsumexp
         target += logsumexp * target_prob
     if upstream.entropy is not None:
-        entropy = tl.load(upstream.entropy + rows) * transform.grad_factor
+        entropy = tl.load(upstream.entropy + rows) * grad_factor
         factor -= entropy * tl.load(token_stats + TOP_EXCESS * pitch)
         target -= entropy * target_prob * tl.load(token_stats + TARGET_EXCESS * pitch)
         slope = -entropy * unit_prob
     if upstream.mean_logprob is not None:
-        mean_logprob = tl.load(upstream.mean_logprob + rows) * transform.grad_factor
+        mean_logprob = tl.load(upstream.mean_logprob + rows) * grad_factor
         factor -= mean_logprob
         target += mean_logprob * (per_column - target_prob)
     if transform.tanh_scale is not None:
@@ -210,7 +211,8 @@ def normalised_terms_kernel(
     exp_offset, linear, slope, target = whole_terms(
         token_stats + numbers, pitch, grad, upstream, numbers, transform, per_column=per_column
     )
-    constant = 0.0 if mean_logprob is None else tl.load(mean_logprob + numbers) * transform.grad_factor * per_column
+    grad_factor = tempered(transform.grad_factor, transform, numbers, None)
+    constant = 0.0 if mean_logprob is None else tl.load(mean_logprob + numbers) * grad_factor * per_column
     zeros = tl.zeros_like(exp_offset)
     terms = (linear, zeros + slope, zeros + constant, target)
 
