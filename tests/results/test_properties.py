@@ -58,7 +58,7 @@ def draw_options(draw, inputs, columns):
     }
 
 
-def draw_more(seed, name, inputs, options):
+def draw_more(seed, name, inputs, options, differentiate=None):
     """Adds the options that are tensors or change the results' fields, with a generator of their own."""
     draw, rows = random.Random(f"{name} {seed}"), inputs.get("hidden", inputs.get("logits"))
     tokens = rows.shape[:-1]
@@ -67,6 +67,11 @@ def draw_more(seed, name, inputs, options):
         options["temperature"] = restride((0.4 + 2 * torch.rand(shape)).to(DEVICE, draw.choice([FP32, BF16])), draw)
     if inputs.get("mask") is not None:
         inputs["mask"] = (inputs["mask"] * draw.choice([1, 3])).to(draw.choice([torch.bool, torch.int64, torch.uint8]))
+    if "support" in inputs and draw.random() < 0.6:
+        inputs["use_support"] = (torch.rand(tokens) < 0.5).to(DEVICE, draw.choice([torch.bool, torch.int64]))
+    if name.endswith("logprobs") and draw.random() < 0.45:
+        options["top_k"] = min(draw.choice([1, 2, 5, 20]), options["vocab_size"])
+        differentiate += ["top_logprobs"] * (draw.random() < 0.7)
 
 
 def draw_outputs(draw):
@@ -116,7 +121,7 @@ def test_linear(backend, seed):
         }
         if options["reduction"] == "mean":
             options["num_items_in_batch"] = draw.choice([None, 7, 0.5, torch.tensor(11)])
-    draw_more(seed, name, inputs, options)
+    draw_more(seed, name, inputs, options, differentiate)
     compare_as_drawn(draw, name, inputs, differentiate, dtype, backend=backend, **options)
 
 
@@ -127,7 +132,7 @@ def test_from_logits(backend, seed):
     inputs = logits(draw.choice([(), 1, 4, (2, 3), (2, 1, 2)]), vocab, dtype, draw.choice([1.0, 4.0]))
     options = draw_options(draw, inputs, vocab)
     outputs, differentiate = draw_outputs(draw)
-    draw_more(seed, "token_logprobs", inputs, options)
+    draw_more(seed, "token_logprobs", inputs, options, differentiate)
     compare("token_logprobs", inputs, differentiate, backend=backend, outputs=outputs, error=ERROR[dtype], **options)
 
 
@@ -149,7 +154,7 @@ def test_ids_and_support(backend, seed):
     if more:
         inputs["differentiate"] = draw.choice([(), ("entropy",)])
     differentiate.append("id_logprobs")
-    draw_more(seed, name, inputs, options)
+    draw_more(seed, name, inputs, options, differentiate)
     compare_as_drawn(draw, name, inputs, differentiate, dtype, backend=backend, outputs=outputs, **options)
 
 

@@ -130,7 +130,9 @@ def assert_fields(actual, expected, atol=1e-4):
         if dataclasses.is_dataclass(value):
             assert_fields(value, reference, atol)
             continue
-        assert value.dtype == {"is_top1": torch.bool, "num_tokens": torch.int64}.get(field.name, FP32), field.name
+        dtypes = {"is_top1": torch.bool, "num_tokens": torch.int64, "top_ids": torch.int64}
+        assert value.dtype == dtypes.get(field.name, FP32), field.name
+        assert field.name != "top_ids" or torch.equal(value, reference), f"top_ids: {value} for {reference}"
         torch.testing.assert_close(
             value.double(), reference.double(), rtol=2e-5, atol=atol, msg=lambda text, f=field: f"{f.name}: {text}"
         )

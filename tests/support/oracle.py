@@ -28,12 +28,14 @@ def _precise_log_softmax(z):
     return gaps - torch.where(top, 0, gaps.exp()).sum(-1, keepdim=True).log1p()
 
 
-def _picked(z, columns, support):
+def _picked(z, columns, support, use_support=None):
     """Log-probabilities at `columns`: 0 at -1, and -inf without gradient outside the support."""
     inside = torch.ones_like(z, dtype=torch.bool)
     if support is not None:
         spare = torch.zeros(*z.shape[:-1], z.shape[-1] + 1, dtype=torch.bool, device=z.device)
         inside = spare.scatter(-1, support.long() + 1, True)[..., 1:] & ~z.isneginf()
+    if use_support is not None:
+        inside = inside | (use_support == 0)[..., None]
     log_p = _precise_log_softmax(torch.where(inside.any(-1, keepdim=True), z.masked_fill(~inside, -torch.inf), 0))
     log_p = log_p.masked_fill(~inside, -torch.inf)
     return log_p.gather(-1, columns.long().clamp_min(0)).masked_fill(columns < 0, 0)
@@ -45,6 +47,8 @@ def token_logprobs(
     *,
     ids=None,
     support=None,
+    use_support=None,
+    top_k=None,
     logit_scale=1.0,
     softcap=None,
     temperature=1.0,
@@ -63,11 +67,16 @@ def token_logprobs(
         "log_sum_sq_probs": (2 * log_p).logsumexp(-1).detach(),
     }
     scores = {name: torch.where(scored, score, 0) for name, score in scores.items()}
-    scores["id_logprobs"] = None
+    scores |= dict.fromkeys(("id_logprobs", "top_ids", "top_logprobs"))
+    if top_k is not None:
+        scores["top_ids"] = torch.where(scored[..., None], z.argsort(stable=True, descending=True)[..., :top_k], -1)
+        scores["top_logprobs"] = _picked(z, scores["top_ids"], None)
+    if use_support is not None:
+        support = torch.where((use_support != 0)[..., None], support, -1)
     ids, support = (None if given is None else torch.where(scored[..., None], given, -1) for given in (ids, support))
     if ids is not None or support is not None:
-        scores["logprobs"] = _picked(z, torch.where(scored, targets, -1)[..., None], support)[..., 0]
-        scores["id_logprobs"] = None if ids is None else _picked(z, ids, support)
+        scores["logprobs"] = _picked(z, torch.where(scored, targets, -1)[..., None], support, use_support)[..., 0]
+        scores["id_logprobs"] = None if ids is None else _picked(z, ids, support, use_support)
     return SimpleNamespace(**scores, is_top1=(z.argmax(-1) == targets) & scored)
 
 

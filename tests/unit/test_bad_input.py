@@ -41,9 +41,17 @@ MISTAKES = [
     (LABELLED, "labels", tensor([0, 1, 2]), ValueError, r"\[4\].*got \[3\]"),
     (LABELLED, "labels", tensor([[0, 1], [2, 3]]), ValueError, r"got \[2, 2\]"),
     (LABELLED, "labels", tensor([0] * 4).to("meta"), ValueError, "got meta"),
-    (LABELLED, "labels", None, TypeError, "NoneType"),
+    ((CE,), "labels", None, TypeError, "NoneType"),
     (EVERY, "temperature", 0, ValueError, "positive"),
-    (EVERY, "temperature", tensor(1.0), TypeError, "Tensor"),
+    (EVERY, "temperature", tensor([1.0] * 3), ValueError, r"\[4\].*broadcast.*got \[3\]"),
+    (EVERY, "temperature", tensor([[1.0]] * 4), ValueError, r"\[4\].*got \[4, 1\]"),
+    (EVERY, "temperature", tensor([True] * 4), TypeError, "got torch.bool"),
+    (EVERY, "temperature", tensor([1.0] * 4).to("meta"), ValueError, "got meta"),
+    (SCORES, "top_k", 0, ValueError, "between 1 and the vocabulary's 8 columns, got 0"),
+    (SCORES, "top_k", 9, ValueError, "8 columns, got 9"),
+    (SCORES, "top_k", 2.0, TypeError, "float"),
+    (SCORES, "top_k", True, TypeError, "bool"),
+    (SCORES, "use_support", tensor([True] * 4), ValueError, "support=None"),
     (EVERY, "logit_scale", math.nan, ValueError, "got nan"),
     (EVERY, "softcap", -30.0, ValueError, "got -30"),
     (EVERY, "softcap", math.inf, ValueError, "finite"),
@@ -73,7 +81,7 @@ MISTAKES = [
     ((JSD,), "teacher_bias", randn(9), ValueError, r"\[8\].*got \[9\]"),
     ((JSD,), "teacher_softcap", 0.0, ValueError, "positive"),
     ((JSD,), "teacher_logit_scale", None, TypeError, "NoneType"),
-    ((JSD,), "mask", tensor([1, 1, 0, -100]), TypeError, "bool.*int64"),
+    ((JSD,), "mask", tensor([1.0, 1, 0, 0.5]), TypeError, "bool.*int64.*got torch.float32"),
     ((JSD,), "mask", tensor([True] * 3), ValueError, r"\[4\].*got \[3\]"),
     ((JSD,), "beta", 1.5, ValueError, "between 0 and 1"),
     ((JSD,), "beta", math.nan, ValueError, "got nan"),
@@ -115,6 +123,7 @@ OTHER_NUMBERS = [
     (LINEAR, "memory_budget", [10**400, np.float16("inf"), np.uint64(2**63)], math.inf),
     (LINEAR, "memory_budget", [np.float16(100), np.int8(100), Fraction(201, 2)], 100),
     (LINEAR, "skip_ignored", [np.False_], False),
+    (SCORES, "top_k", [np.int64(2), np.uint8(2)], 2),
     (LABELLED, "ignore_index", [np.int8(-100)], -100),
 ]
 
@@ -156,7 +165,7 @@ def test_without_a_sync_it_gives_nan(backend, monkeypatch, name, train):
     assert not scores.is_top1[2:].any()
     for values in (
         rows.sum(1),
-        *(value for key, value in vars(scores).items() if key not in ("is_top1", "id_logprobs")),
+        *(value for key, value in vars(scores).items() if key != "is_top1" and value is not None),
     ):
         assert values.isnan().tolist() == [False, False, True, True, True]
 

@@ -19,6 +19,7 @@ from .._engine.groups import name_of
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _INTEGERS = (torch.int32, torch.int64)
 _MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, *_INTEGERS)
+MOST_TOP_K = 4096
 _NO_CAP = 2**60
 _FP32_MAX = torch.finfo(torch.float32).max
 _OUTPUTS = ("entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs")
@@ -250,12 +251,22 @@ def _names(name: str, value: Any, choices: Sequence[str]) -> list[str]:
     return [choice(f"each name in {name}", entry, choices) for entry in value]
 
 
-def outputs(value: Any, with_ids: bool) -> tuple[str, ...]:
+def top_k(value: Any, vocab: int) -> int:
+    """Returns 0 for None."""
+    if value is None:
+        return 0
+    if not 1 <= integer("top_k", value) <= min(vocab, MOST_TOP_K):
+        limit = f"{MOST_TOP_K}, the most that is served" if vocab > MOST_TOP_K else f"the vocabulary's {vocab} columns"
+        raise ValueError(f"top_k must be None, or between 1 and {limit}, got {value}")
+    return int(value)
+
+
+def outputs(value: Any, with_ids: bool, with_top: bool) -> tuple[str, ...]:
     """Returns the scores to make beside the label's logprob, in a fixed order."""
-    implied = ("id_logprobs",) if with_ids else ()
+    implied = (*(["id_logprobs"] if with_ids else []), *(["top_logprobs", "top_ids"] if with_top else []))
     names = _names("outputs", value, ("logprobs", *_OUTPUTS, *implied))
     return *[name for name in _OUTPUTS if name in names], *implied
 
 
 def differentiate(value: Any) -> list[str]:
-    return _names("differentiate", value, ("logprobs", "entropy", "logsumexp", "id_logprobs"))
+    return _names("differentiate", value, ("logprobs", "entropy", "logsumexp", "id_logprobs", "top_logprobs"))

@@ -28,6 +28,8 @@ def linear_logprobs(
     differentiate: Iterable[str] = (),
     ids: Tensor | None = None,
     support: Tensor | None = None,
+    use_support: Tensor | None = None,
+    top_k: int | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float | Tensor = 1.0,
@@ -45,14 +47,16 @@ def linear_logprobs(
     Args:
         hidden: `[..., H]` in bf16, fp16 or fp32.
         weight: `[V, H]`.
-        labels: `[...]` in int32 or int64. They are not shifted.
+        labels: `[...]` in int32 or int64. They are not shifted. With None, every token gets the other scores.
         bias: `[V]`. It may hold -inf.
         outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
         differentiate: `("entropy",)` if the loss will depend on it, which saves a frozen head one or two GEMMs. It only
             chooses the plan, so results and gradients are right whatever it says.
-        ids: `[..., K]`, padded with -1: more tokens to score, into `id_logprobs`. With them `labels` may be None.
+        ids: `[..., K]`, padded with -1: more tokens to score, into `id_logprobs`.
         support: `[..., S]`, padded with -1: the set that a sampler drew from. `logprobs` and `id_logprobs` are then
             normalised over it, and are -inf without gradient outside it.
+        use_support: `[...]`, boolean or integer. A row where it is 0 ignores `support`.
+        top_k: Adds `top_ids` and `top_logprobs` of this many likeliest tokens in the whole vocabulary, up to 4096.
         logit_scale: Multiplies the logits, after the bias.
         softcap: Then `softcap * tanh(z / softcap)`.
         temperature: Divides them last. A tensor has one for each token, or broadcasts to that, and gets no gradient.
@@ -70,7 +74,15 @@ def linear_logprobs(
     check.head(hidden, weight, bias)
     sharding = check.sharding(vocab_size, weight.shape[0], vocab_group, sequence_parallel)
     name, rows = check.all_tokens(hidden, sharding)
-    tensors, fields = score_request(name, rows, sharding, labels, support, ids, ignore_index, outputs)
+    tensors, fields = score_request(
+        *(name, rows, sharding, labels),
+        outputs=outputs,
+        ids=ids,
+        support=support,
+        use_support=use_support,
+        top_k=top_k,
+        ignore_index=ignore_index,
+    )
     tensors["temperature"] = check.temperatures(temperature, name, rows)
     selected = sum([tensors[name].shape[1] for name in ("support", "ids") if tensors[name] is not None])
     options, inputs = linear_call(
@@ -82,7 +94,7 @@ def linear_logprobs(
         transform=check.transform(logit_scale, softcap, temperature),
         entropy_grad="entropy" in check.differentiate(differentiate) and "entropy" in fields["outputs"],
         # The count may be symbolic, and the branch makes the comparison a plain bool.
-        many_selected=True if are_many(selected, sharding.widest) else False,  # noqa: SIM210
+        many_selected=True if are_many(selected + fields["top_k"], sharding.widest) else False,  # noqa: SIM210
         **fields,
     )
     return token_scores(linear_op(options, inputs), options.outputs, rows.shape[:-1])

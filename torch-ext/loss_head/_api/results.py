@@ -22,6 +22,8 @@ class TokenScores:
         mean_logits: The mean logit, after scale, softcap and temperature.
         log_sum_sq_probs: The logarithm of the sum of squared probabilities.
         id_logprobs: `[..., K]`: the log-probability of each of `ids`, where those are given. Differentiable.
+        top_ids: `[..., K]`, int64: the `top_k` likeliest ids, highest first, ties to the first id. -1 where ignored.
+        top_logprobs: `[..., K]`: their log-probabilities over the whole vocabulary. Differentiable.
     """
 
     logprobs: Tensor | None
@@ -31,6 +33,8 @@ class TokenScores:
     mean_logits: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
     id_logprobs: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
 
 
 @portable

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._common.options import Sharding
@@ -14,21 +15,47 @@ from .results import TokenScores
 
 
 def score_request(
-    name: str, rows: Tensor, sharding: Sharding, labels: Any, support: Any, ids: Any, ignore_index: Any, outputs: Any
+    name: str,
+    rows: Tensor,
+    sharding: Sharding,
+    labels: Any,
+    *,
+    outputs: Any,
+    ids: Any,
+    support: Any,
+    use_support: Any,
+    top_k: Any,
+    ignore_index: Any,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns fields of `Inputs` and of `Options`. `rows` is the argument called `name`, with a row for each token."""
-    names, ignore_index = check.outputs(outputs, ids is not None), check.integer("ignore_index", ignore_index)
+    top_k, ignore_index = check.top_k(top_k, sharding.vocab), check.integer("ignore_index", ignore_index)
+    names = check.outputs(outputs, ids is not None, top_k > 0)
     support = None if support is None else check.token_ids("support", support, name, rows)
     ids = None if ids is None else check.token_ids("ids", ids, name, rows)
-    if labels is not None or ids is None:
+    if use_support is not None:
+        if support is None:
+            raise ValueError("use_support needs a support, got support=None")
+        use_support = check.mask("use_support", use_support, name, rows)
+        support = torch.where(use_support[:, None], support, -1)
+    if labels is not None:
         labels, names = check.labels(labels, name, rows), ("logprobs", *names)
-    elif "is_top1" in names:
-        raise ValueError("outputs may name 'is_top1' only where there are labels, got labels=None")
     else:
+        _check_without_labels(names, support is not None)
         # Every token needs a target, which sets the offset of its exponentials. The first id is usually a likely one.
-        labels, ignore_index = ids[:, :1].sum(1).clamp(0, sharding.vocab - 1), -1
-    fields = {"sharding": sharding, "ignore_index": ignore_index, "outputs": names, "supported": support is not None}
-    return {"labels": labels, "support": support, "ids": ids}, fields
+        first = rows.new_zeros(rows.shape[:-1], dtype=torch.int64).reshape(-1) if ids is None else ids[:, :1].sum(1)
+        labels, ignore_index = first.clamp(0, sharding.vocab - 1), -1
+    fields = {"sharding": sharding, "ignore_index": ignore_index, "outputs": names, "top_k": top_k}
+    fields.update(supported=support is not None, mixes_support=use_support is not None)
+    return {"labels": labels, "support": support, "use_support": use_support, "ids": ids}, fields
+
+
+def _check_without_labels(names: Sequence[str], supported: bool) -> None:
+    if not names:
+        raise TypeError("labels must be a tensor unless outputs, ids or top_k ask for something else, got None")
+    if "is_top1" in names:
+        raise ValueError("outputs may name 'is_top1' only where there are labels, got labels=None")
+    if supported and "id_logprobs" not in names:
+        raise ValueError("support applies only to labels and ids, got labels=None and ids=None")
 
 
 def shaped(scores: Any, shape: Sequence[int]) -> Any:

@@ -27,6 +27,8 @@ def token_logprobs(
     inplace_backward: bool = False,
     ids: Tensor | None = None,
     support: Tensor | None = None,
+    use_support: Tensor | None = None,
+    top_k: int | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float | Tensor = 1.0,
@@ -40,13 +42,15 @@ def token_logprobs(
 
     Args:
         logits: `[..., V]` in bf16, fp16 or fp32, with any strides.
-        labels: `[...]` in int32 or int64. They are not shifted.
+        labels: `[...]` in int32 or int64. They are not shifted. With None, every token gets the other scores.
         outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
         inplace_backward: Backward writes the gradient over `logits`, and can then run only once. It has no effect
             under torch.compile, saved-tensor hooks or `create_graph=True`, where that would be unsafe.
-        ids: `[..., K]`, padded with -1: more tokens to score, into `id_logprobs`. With them `labels` may be None.
+        ids: `[..., K]`, padded with -1: more tokens to score, into `id_logprobs`.
         support: `[..., S]`, padded with -1: the set that a sampler drew from. `logprobs` and `id_logprobs` are then
             normalised over it, and are -inf without gradient outside it.
+        use_support: `[...]`, boolean or integer. A row where it is 0 ignores `support`.
+        top_k: Adds `top_ids` and `top_logprobs` of this many likeliest tokens in the whole vocabulary, up to 4096.
         logit_scale: Multiplies the logits first.
         softcap: Then `softcap * tanh(z / softcap)`.
         temperature: Divides them last. A tensor has one for each token, or broadcasts to that, and gets no gradient.
@@ -59,7 +63,15 @@ def token_logprobs(
     """
     check.rows("logits", logits, "V")
     sharding = check.sharding(vocab_size, logits.shape[-1], vocab_group, sequence_parallel)
-    tensors, fields = score_request("logits", logits, sharding, labels, support, ids, ignore_index, outputs)
+    tensors, fields = score_request(
+        *("logits", logits, sharding, labels),
+        outputs=outputs,
+        ids=ids,
+        support=support,
+        use_support=use_support,
+        top_k=top_k,
+        ignore_index=ignore_index,
+    )
     tensors["temperature"] = check.temperatures(temperature, "logits", logits)
     inplace = check.flag("inplace_backward", inplace_backward) and logits.requires_grad and torch.is_grad_enabled()
     inplace = inplace and _may_overwrite()

@@ -17,8 +17,13 @@ def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
     hidden, sharding = inputs.hidden, options.sharding
     total = hidden.shape[0] * sharding.token_slices if inputs.labels is None else inputs.labels.shape[0]
     token_stats = hidden.new_empty(STAT_COUNT, token_pitch(total), dtype=torch.float32)
-    outputs = empty_outputs(options, token_stats, total, token_stats.new_empty(total, id_count(inputs)))
-    saved = Saved(token_stats, hidden.new_empty(total, dtype=torch.int32), new_packed(inputs, total))
+    outputs = empty_outputs(options, token_stats, total)
+    if "id_logprobs" in options.outputs:
+        outputs = outputs._replace(id_logprobs=token_stats.new_empty(total, id_count(inputs)))
+    if options.top_k:
+        top_logprobs = token_stats.new_empty(total, options.top_k)
+        outputs = outputs._replace(top_logprobs=top_logprobs, top_ids=torch.empty_like(top_logprobs, dtype=torch.int64))
+    saved = Saved(token_stats, hidden.new_empty(total, dtype=torch.int32), new_packed(options, inputs, total))
     if inputs.weight is None:
         return outputs, saved
 

@@ -92,7 +92,7 @@ class Backend(Protocol):
     def write_outputs(
         self, token_stats: Tensor, token_order: Tensor | None, targets: Tensor, outputs: Outputs, is_mean: bool = False
     ) -> None:
-        """Copies the whole call's scores to `outputs`, in the caller's order. It leaves `id_logprobs` alone.
+        """Copies the whole call's scores to `outputs`, in the caller's order. Selected columns have none there.
 
         If `outputs` has a loss, that becomes the sum or mean of the negative logprobs, and the metrics are written too.
         """
@@ -138,6 +138,9 @@ class Backend(Protocol):
 
     def read_selected(self, logits: Logits, selected: Selected) -> None:
         """Fills in the selected logits, at least at the start of each run. Those of -1 and NO_COLUMN stay 0."""
+
+    def find_top(self, logits: Logits, top_keys: Tensor) -> None:
+        """Merges all the columns into `top_keys`. A row that is ignored or holds NaN may get any keys."""
 
     def score_selected(self, scored: Scored, selected: Selected, id_logprobs: Tensor) -> None:
         """Writes the log-probability of each id, and under a support LOGPROBS. `id_logprobs` must start as zeros."""

@@ -11,13 +11,13 @@ from .token_stats import Wanted
 
 
 class Selected(NamedTuple):
-    """The columns that each token's support, ids and label name. Each field is `[tokens, P]`.
+    """The columns that each token's support, ids, top k and label name. Each field is `[tokens, P]`.
 
     A token's entries are sorted by column. In a run of equal columns, the support's entries come first.
     """
 
     columns: Tensor  # int32; NO_COLUMN for padding and in ignored rows
-    slots: Tensor  # int32: the place in `ids`, or SUPPORT_SLOT or LABEL_SLOT
+    slots: Tensor  # int32: the place among the top k and then `ids`, or SUPPORT_SLOT or LABEL_SLOT
     unscaled_logits: Tensor  # FP32
 
     def of(self, rows: slice) -> Selected:
@@ -38,6 +38,17 @@ class Block(NamedTuple):
     transform: Transform
     workspace: int  # A backend may hold this many bytes of token-by-vocabulary temporaries.
     selected: Selected | None = None  # `score_block` writes the logits of those that lie in the block's columns.
+    top_keys: Tensor | None = None  # [rows, k]: `score_block` merges the block's columns into these. See `top_keys.py`.
+
+    def of(self, rows: slice) -> Block:
+        return self._replace(
+            hidden=self.hidden[rows],
+            targets=self.targets[rows],
+            first_row=self.first_row + rows.start,
+            transform=self.transform.of(rows),
+            selected=None if self.selected is None else self.selected.of(rows),
+            top_keys=None if self.top_keys is None else self.top_keys[rows],
+        )
 
 
 class Logits(NamedTuple):

@@ -65,6 +65,8 @@ class Options(NamedTuple):
     ignore_index: int
     outputs: tuple[str, ...]  # These are the per-token fields of `Outputs` that the call returns.
     supported: bool = False  # Scores are normalised over a support.
+    mixes_support: bool = False  # That holds only in the rows that `use_support` marks.
+    top_k: int = 0
     many_selected: bool = False  # See `plan.are_many`.
     inplace_backward: bool = False
 
@@ -102,21 +104,26 @@ class Options(NamedTuple):
 
     @property
     def selects(self) -> bool:
-        """Whether each token has selected columns: `ids`, a support or both."""
-        return self.supported or "id_logprobs" in self.outputs
+        """Whether each token has selected columns: any of `ids`, a support and its top k."""
+        return self.supported or self.top_k > 0 or "id_logprobs" in self.outputs
+
+    @property
+    def selects_from_vocab(self) -> bool:
+        """Whether the score of some selected column is normalised over the whole vocabulary."""
+        return self.selects and (not self.supported or self.mixes_support or self.top_k > 0)
 
     @property
     def wanted(self) -> Wanted:
-        return _wanted(self.outputs, self.supported, self.label_smoothing > 0)
+        return _wanted(self.outputs, self.selects_from_vocab, self.label_smoothing > 0)
 
 
 @functools.cache
-def _wanted(outputs: tuple[str, ...], supported: bool, smoothed: bool) -> Wanted:
+def _wanted(outputs: tuple[str, ...], selects_from_vocab: bool, smoothed: bool) -> Wanted:
     needed = {
         Wanted.ENTROPY: "entropy" in outputs,
         Wanted.TOP1: "is_top1" in outputs,
         Wanted.MEAN: "mean_logits" in outputs or smoothed,
         Wanted.SQUARES: "log_sum_sq_probs" in outputs,
-        Wanted.TAIL: "id_logprobs" in outputs and not supported,
+        Wanted.TAIL: selects_from_vocab,
     }
     return Wanted(sum(flag for flag, is_needed in needed.items() if is_needed))

@@ -28,6 +28,7 @@ class Inputs(NamedTuple):
     token_weights: Tensor | None = None
     temperature: Tensor | None = None  # FP32. A number is in `Transform` instead.
     support: Tensor | None = None
+    use_support: Tensor | None = None
     ids: Tensor | None = None
     teacher_hidden: Tensor | None = None
     teacher_weight: Tensor | None = None
@@ -46,7 +47,9 @@ class Outputs(NamedTuple):
     entropy: Tensor | None = None
     logsumexp: Tensor | None = None
     id_logprobs: Tensor | None = None
+    top_logprobs: Tensor | None = None
     is_top1: Tensor | None = None
+    top_ids: Tensor | None = None
     mean_logits: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
     # A loss has these scalars over its scored tokens. They share no memory, since a caller may edit each in place.
@@ -72,14 +75,15 @@ class Saved(NamedTuple):
     host_state: Tensor | None = None
 
 
-def empty_outputs(options: Options, token_stats: Tensor, tokens: int, id_logprobs: Tensor | None = None) -> Outputs:
-    """Allocates the outputs that `options` asks for. A loss gets room for a scalar, whatever its reduction."""
+_SELECTED = "id_logprobs", "top_logprobs", "top_ids"
+
+
+def empty_outputs(options: Options, token_stats: Tensor, tokens: int) -> Outputs:
+    """Allocates the outputs but for those of selected columns. A loss gets a scalar, whatever its reduction."""
     new = token_stats.new_empty
     fields: dict[str, Any] = {}
     for name in options.outputs:
-        if name == "id_logprobs":
-            fields[name] = id_logprobs
-        else:
+        if name not in _SELECTED:
             fields[name] = new(tokens, dtype=torch.bool) if name == "is_top1" else new(tokens)
     if options.reduction is not None:
         fields.update(loss=new(()), mean_entropy=new(()), num_tokens=new((), dtype=torch.int64))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
 MIB = 2**20
@@ -19,6 +21,14 @@ def round_up(count: int, multiple: int) -> int:
 
 def spans(stop: int, step: int, start: int = 0) -> list[slice]:
     return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
+def even_rows(tokens: int, limit: int) -> int:
+    """Returns the height of the fewest, most equal spans of at most `limit` tokens."""
+    if tokens <= max(limit, TILE_ROWS):
+        return tokens
+    count = math.ceil(tokens / max(limit // TILE_ROWS * TILE_ROWS, TILE_ROWS))
+    return round_up(math.ceil(tokens / count), TILE_ROWS)
 
 
 def rows_in(values: Tensor, rows: slice) -> Tensor:

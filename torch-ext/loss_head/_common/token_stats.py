@@ -27,7 +27,7 @@ ELSEWHERE = INVALID
 
 # Padding among the selected columns gets this column, which sorts last.
 NO_COLUMN = 2**30
-# A selected column that is not one of `ids` gets one of these slots.
+# A selected column that is neither one of `ids` nor of the top k gets one of these slots.
 SUPPORT_SLOT = -1
 LABEL_SLOT = -2
 
@@ -81,8 +81,11 @@ class Stat(enum.IntEnum):
     # A selected column's probability is e^(logit_factor * (unscaled logit - SELECTED_PEAK)) / (1 + SELECTED_REST).
     SELECTED_PEAK = 25
     SELECTED_REST = 26
+    # These two take their place where that probability is normalised over the support.
+    SUPPORT_PEAK = 27
+    SUPPORT_REST = 28
 
-    DIVERGENCE = 27
+    DIVERGENCE = 29
 
 
 STAT_COUNT = len(Stat)

@@ -84,6 +84,9 @@ class Call:
         targets = rows_in(self.tokens.targets, rows)
         return Scored(self.stats(rows), targets, self.head.transform.of(rows), self.options.supported)
 
+    def take(self, values: Tensor | None, rows: slice) -> Tensor | None:
+        return None if values is None else self.tokens.take(values, rows)
+
     def live_count(self, rows: slice) -> Tensor | None:
         return None if self.live_counts is None else self.live_counts[rows.start // self.plan.rows, None]
 
@@ -101,7 +104,6 @@ class Call:
             vocab=self.shard.vocab,
             transform=head.transform.of(rows),
             workspace=self.plan.workspace,
-            selected=None if self.own_selected is None else self.own_selected.of(rows),
         )
 
     def _hidden_rows(self, head: Head, rows: slice) -> Tensor:

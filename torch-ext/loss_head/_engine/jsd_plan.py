@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from .._common.options import Options
-from .._common.tiling import MIB, TILE_COLS, TILE_ROWS, col_pitch
-from .plan import Plan, Strategy, budget_holding, early_gradient_sizes, even_rows, trainable_budget, workspace_of
+from .._common.tiling import MIB, TILE_COLS, TILE_ROWS, col_pitch, even_rows
+from .plan import Plan, Strategy, budget_holding, early_gradient_sizes, trainable_budget, workspace_of
 
 # The two models' FP32 logits take this much for each token and column.
 _LOGIT_BYTES = 8

@@ -12,10 +12,11 @@ from .._common.records import Gradients, Inputs, Outputs, Saved, empty_outputs
 from .._common.token_stats import IGNORED
 from . import tokens
 from .backend import choose_backend
-from .selected import id_count, list_selected, split_gradient, unpack
+from .selected import id_count, list_selected, score_selected, split_gradient, token_ids, unpack
 from .shard import Shard
 from .signature import new_signature
 from .temperature import with_temperature
+from .top_k import new_top_keys, select_top
 
 
 def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
@@ -32,18 +33,28 @@ def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
     else:
         token_stats, targets = _score_with_ranks(options, inputs._replace(labels=labels), backend, shard, logits)
 
-    packed, id_logprobs = list_selected(inputs, targets, shard.vocab), None
+    outputs, packed = empty_outputs(options, token_stats, total), list_selected(options, inputs, targets)
     if packed is not None:
-        selected, id_logprobs = unpack(packed, total), token_stats.new_zeros(total, id_count(inputs))
-        if total:
-            if shard.columns:
-                backend.read_selected(logits, shard.own_selected(selected))
-            shard.add_up(selected.unscaled_logits)  # Each is 0 but on the rank that has its column.
-            scored = Scored(token_stats[:, :total], targets, transform, options.supported)
-            backend.score_selected(scored, selected, id_logprobs)
-    outputs = empty_outputs(options, token_stats, total, id_logprobs)
+        scored = Scored(token_stats[:, :total], targets, transform, options.supported)
+        outputs = outputs._replace(**_score_selected(options, inputs, backend, shard, logits, scored, packed))
     backend.write_outputs(token_stats, None, targets, outputs)
     return outputs, Saved(token_stats, targets, packed)
+
+
+def _score_selected(
+    options: Options, inputs: Inputs, backend: Backend, shard: Shard, logits: Logits, scored: Scored, packed: Tensor
+) -> dict[str, Tensor]:
+    """Returns the outputs of the ids and of the top k. Under a support it also rewrites the label's logprob."""
+    selected, has_logits, top = unpack(packed, len(scored.targets)), len(scored.targets) and shard.columns, {}
+    if token_ids(inputs):
+        if has_logits:
+            backend.read_selected(logits, shard.own_selected(selected))
+        shard.add_up(selected.unscaled_logits)  # Each is 0 but on the rank that has its column.
+    if (top_keys := new_top_keys(options.top_k, scored.targets)) is not None:
+        if has_logits:
+            backend.find_top(logits, top_keys)
+        top["top_ids"] = select_top(inputs, scored, selected, shard.highest(top_keys))
+    return {**top, **score_selected(backend, options, scored, selected, id_count(inputs), inputs.use_support)}
 
 
 def _score_with_ranks(
@@ -81,7 +92,8 @@ def backward(options: Options, inputs: Inputs, saved: Saved, grads: Outputs) -> 
     if saved.selected is not None:
         selected = unpack(saved.selected, total)
         scored = Scored(token_stats[:, :total], targets, transform, options.supported)
-        upstream, entries = split_gradient(backend, scored, selected, upstream, grads.id_logprobs)
+        given = grads.top_logprobs, grads.id_logprobs, inputs.use_support
+        upstream, entries = split_gradient(backend, options.top_k, scored, selected, upstream, *given)
     if entries is not None and entries.alone:
         out.zero_()
     else:

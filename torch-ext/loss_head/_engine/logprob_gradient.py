@@ -63,8 +63,9 @@ class LogprobGradient:
             assert grads is not None
             assert isinstance(upstream, Upstream)
             selected = unpack(call.saved.selected, rows.stop)
-            grad_ids = None if grads.id_logprobs is None else call.tokens.take(grads.id_logprobs, rows)
-            upstream, entries = split_gradient(call.backend, call.scored(rows), selected, upstream, grad_ids)
+            given = (call.take(each, rows) for each in (grads.top_logprobs, grads.id_logprobs, call.inputs.use_support))
+            scored, top_k = call.scored(rows), call.options.top_k
+            upstream, entries = split_gradient(call.backend, top_k, scored, selected, upstream, *given)
             self._selected = entries._replace(columns=call.own_selected.columns[rows])
             if entries.alone:
                 return self._prepare_selected_alone(rows, sums)
@@ -96,9 +97,7 @@ class LogprobGradient:
         """Returns the gradients of these rows' scores, which for a cross entropy follow from that of its loss."""
         call, options, take = self.call, self.call.options, self.call.tokens.take
         if grads is not None and grads.loss is None:
-            given = (
-                None if grad is None else take(grad, rows) for grad in (grads.logprobs, grads.entropy, grads.logsumexp)
-            )
+            given = (call.take(grad, rows) for grad in (grads.logprobs, grads.entropy, grads.logsumexp))
             logprobs, entropy, logsumexp = given
             return Upstream(call.token_stats.new_zeros(rows.stop) if logprobs is None else logprobs, entropy, logsumexp)
         grad = call.token_stats.new_ones(()) if grads is None or grads.loss is None else grads.loss

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,9 @@ from .._common.token_stats import ELSEWHERE, Stat
 from .call import columns_of
 from .logprob_gradient import LogprobGradient, is_plain_sum
 from .plan import Plan, Strategy, choose_plan
-from .selected import id_count, put_in_block, unpack
+from .selected import id_count, put_in_block, score_selected, token_ids, unpack
 from .tokens import Tokens
+from .top_k import new_top_keys, select_top
 
 _SAMPLED_COLUMNS = 256
 
@@ -24,6 +27,10 @@ _SAMPLED_COLUMNS = 256
 class LogprobScorer(LogprobGradient):
     # The E or E @ W that forward has stored for the current chunk. It has to follow any later change of the offset.
     _stored: Tensor | None = None
+
+    @functools.cached_property
+    def _top_keys(self) -> Tensor | None:
+        return new_top_keys(self.call.options.top_k, self.call.tokens.targets)
 
     @staticmethod
     def plan(options: Options, tokens: Tokens, backend: Backend) -> Plan:
@@ -42,6 +49,11 @@ class LogprobScorer(LogprobGradient):
         stores = strategy in (Strategy.FROZEN, Strategy.CHUNKS) or (strategy is Strategy.KEEP and rows.start == 0)
         token_stats, wanted, summed = call.stats(rows), call.options.wanted, None
         row_block = self._with_exp_offset(rows, token_stats) if stores else call.row_block(call.head, rows)
+        if call.own_selected is not None:
+            row_block = row_block._replace(
+                selected=call.own_selected.of(rows) if token_ids(call.inputs) else None,
+                top_keys=None if self._top_keys is None else self._top_keys[rows],
+            )
         if strategy is Strategy.FROZEN:
             self._stored = call.early_gradients().hidden
             assert self._stored is not None
@@ -114,11 +126,11 @@ class LogprobScorer(LogprobGradient):
 
     def outputs(self) -> Outputs:
         call, options, tokens = self.call, self.call.options, self.call.tokens
-        id_logprobs = None if call.saved.selected is None else self._score_selected(call.saved.selected)
-        outputs = empty_outputs(options, call.token_stats, tokens.total, id_logprobs)
+        selected = None if call.saved.selected is None else self._score_selected(call.saved.selected)
+        outputs = empty_outputs(options, call.token_stats, tokens.total)
         call.backend.write_outputs(call.token_stats, tokens.order, tokens.targets, outputs, options.reduction == "mean")
         if options.reduction is None or is_plain_sum(options):
-            return outputs
+            return outputs if selected is None else outputs._replace(**selected)
         rows = tokens.active_part(slice(0, tokens.total))
         losses = call.token_stats[Stat.LOGPROBS, rows] * (options.label_smoothing - 1.0)
         if options.label_smoothing:
@@ -129,14 +141,17 @@ class LogprobScorer(LogprobGradient):
             losses *= tokens.take(call.inputs.token_weights, rows)
         return outputs._replace(loss=call.reduced(losses))
 
-    def _score_selected(self, packed: Tensor) -> Tensor:
-        """Returns the ids' logprobs. Under a support it also rewrites the label's."""
-        call, tokens = self.call, self.call.tokens
+    def _score_selected(self, packed: Tensor) -> dict[str, Tensor]:
+        """Returns the outputs of the ids and of the top k. Under a support it also rewrites the label's logprob."""
+        call, inputs, tokens = self.call, self.call.inputs, self.call.tokens
         rows = tokens.active_part(slice(0, tokens.total))
-        id_logprobs = call.token_stats.new_zeros(rows.stop, id_count(call.inputs))
-        call.shard.add_up(
-            unpack(packed, tokens.total).unscaled_logits
-        )  # Each is 0 but on the rank that has its column.
-        if rows.stop:
-            call.backend.score_selected(call.scored(rows), unpack(packed, rows.stop), id_logprobs)
-        return id_logprobs if tokens.active == tokens.total else tokens.spread(id_logprobs)
+        scored, selected, top_ids = call.scored(rows), unpack(packed, rows.stop), None
+        if token_ids(inputs):  # Each logit is 0 but on the rank that has its column.
+            call.shard.add_up(unpack(packed, tokens.total).unscaled_logits)
+        if self._top_keys is not None:
+            top_ids = select_top(inputs, scored, selected, call.shard.highest(self._top_keys)[rows])
+        use_support = call.take(inputs.use_support, rows)
+        scores = score_selected(call.backend, call.options, scored, selected, id_count(inputs), use_support)
+        if tokens.active < tokens.total:
+            scores = {name: tokens.spread(values) for name, values in scores.items()}
+        return scores if top_ids is None else {**scores, "top_ids": tokens.spread(top_ids, -1)}

@@ -91,7 +91,7 @@ def _begin(scorer_type: type[Scorer], options: Options, inputs: Inputs) -> Call:
         gathered = [all_hidden, None if inputs.teacher_hidden is None else shard.all_tokens(inputs.teacher_hidden)]
         inputs = inputs._replace(hidden=all_hidden, teacher_hidden=gathered[1])
     tokens, token_stats = list_tokens(options, inputs, backend)
-    selected = list_selected(inputs, tokens.targets, shard.vocab, tokens.order)
+    selected = list_selected(options, inputs, tokens.targets, tokens.order)
     plan = scorer_type.plan(options, tokens, backend)
     buffer = token_stats.new_empty(plan.saved_bytes, dtype=torch.uint8)
     saved = Saved(token_stats, tokens.targets, selected, tokens.order, tokens.counts, buffer, *gathered)

@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from .._common.options import Options
-from .._common.tiling import MIB, NARROWEST_TILE, TILE_COLS, TILE_ROWS, col_pitch, round_up
+from .._common.tiling import MIB, NARROWEST_TILE, TILE_COLS, TILE_ROWS, col_pitch, even_rows, round_up
 
 # This many rows bound the copies of a block's hidden states, where nothing asks for taller blocks. FP32 gets half.
 _MAX_ROWS = 16384
@@ -20,6 +20,8 @@ _FAST_CHUNK_ROWS = 3072
 _MOST_FROZEN_BYTES = 704 * MIB
 # Blocks that are not kept get no faster beyond this budget.
 _FAST_BLOCK_BYTES = 4096 * MIB
+# The top k are found in stored FP32 logits, for which the workspace grows up to this size.
+_MOST_TOP_K_BYTES = 512 * MIB
 
 
 class Strategy(enum.Enum):
@@ -56,6 +58,14 @@ def are_many(selected: int, vocab: int) -> bool:
 def budget_for(options: Options, strategy: Strategy) -> int:
     if options.budget is not None:
         return options.budget
+    if not options.top_k:
+        return _default_budget(options, strategy)
+    if strategy is Strategy.STATISTICS:  # Each block costs k steps, so only the argmax can afford many small ones.
+        return 224 * MIB if options.top_k == 1 else _MOST_TOP_K_BYTES
+    return _default_budget(options, strategy) + _MOST_TOP_K_BYTES // 2
+
+
+def _default_budget(options: Options, strategy: Strategy) -> int:
     if strategy is Strategy.STATISTICS:
         return 128 * MIB
     if not options.weight_grad:
@@ -91,6 +101,7 @@ def budget_holding(options: Options, rows: int) -> int:
 def budget_range(options: Options, total: int) -> tuple[int, int]:
     """Returns the budget that this call gets, and the budget beyond which it becomes no faster."""
     strategy, whole = choose_strategy(options, total), budget_holding(options, total)
+    whole += _MOST_TOP_K_BYTES if options.top_k else 0
     if strategy is Strategy.STATISTICS:
         whole = 0
     elif strategy in (Strategy.FROZEN, Strategy.RECOMPUTE):
@@ -103,14 +114,22 @@ def workspace_of(budget: int) -> int:
     return budget // 8
 
 
+def _workspace(options: Options, strategy: Strategy) -> int:
+    budget = budget_for(options, strategy)
+    if strategy is Strategy.STATISTICS:
+        return budget
+    return max(workspace_of(budget), min(budget // 3, _MOST_TOP_K_BYTES) if options.top_k else 0)
+
+
 def _entries(options: Options, strategy: Strategy) -> int:
     """Returns how many logits a block may cover."""
     budget = budget_for(options, strategy)
     if strategy is Strategy.STATISTICS:
         # For each token and tile, the backend holds the totals and where the tile's selected columns start.
-        entries = budget * NARROWEST_TILE // (4 * (options.wanted.totals + 2 * options.selects))
+        numbers = options.wanted.totals + 2 * options.selects + (NARROWEST_TILE if options.top_k else 0)
+        entries = budget * NARROWEST_TILE // (4 * numbers)
     else:
-        entries = (budget - workspace_of(budget)) // options.itemsize
+        entries = (budget - _workspace(options, strategy)) // options.itemsize
     return max(entries, TILE_ROWS * TILE_COLS)
 
 
@@ -123,10 +142,11 @@ def _base_strategy(options: Options) -> Strategy:
     if not is_row_scale and options.transform.tanh_scale is not None:
         # These gradients need the tanh's derivative on its own, and E holds only its product with the exponential.
         return Strategy.RECOMPUTE
-    if head_grad or not is_row_scale or options.many_selected:
+    # E @ W has to leave out the selected columns, and the top k are not known while it is summed.
+    if head_grad or not is_row_scale or options.many_selected or options.top_k:
         return Strategy.KEEP
     # The gradient under a support has no use for E @ W.
-    return Strategy.RECOMPUTE if options.supported else Strategy.FROZEN
+    return Strategy.RECOMPUTE if options.selects and not options.selects_from_vocab else Strategy.FROZEN
 
 
 def _may_chunk(options: Options) -> bool:
@@ -144,14 +164,6 @@ def _may_chunk(options: Options) -> bool:
 
 def _tokens_kept_whole(options: Options) -> int:
     return _entries(options, Strategy.KEEP) // col_pitch(options.sharding.widest)
-
-
-def even_rows(tokens: int, limit: int) -> int:
-    """Returns the height of the fewest, most equal spans of at most `limit` tokens."""
-    if tokens <= max(limit, TILE_ROWS):
-        return tokens
-    spans = math.ceil(tokens / max(limit // TILE_ROWS * TILE_ROWS, TILE_ROWS))
-    return round_up(math.ceil(tokens / spans), TILE_ROWS)
 
 
 def _block_cols(rows: int, vocab: int, entries: int, parallel_tiles: int) -> int:
@@ -183,7 +195,7 @@ def choose_plan(options: Options, total: int, scored: int, parallel_tiles: int) 
     """Plans a call of `total` rows. `scored` is read only where the plan `needs_count`."""
     needs_count = _needs_count(options, total)
     strategy, tokens = choose_strategy(options, total), scored if needs_count else total
-    entries, budget = _entries(options, strategy), budget_for(options, strategy)
+    entries, workspace = _entries(options, strategy), _workspace(options, strategy)
 
     limit = entries // col_pitch(options.sharding.widest)
     if strategy is not Strategy.CHUNKS:
@@ -192,7 +204,8 @@ def choose_plan(options: Options, total: int, scored: int, parallel_tiles: int) 
     if strategy in (Strategy.STATISTICS, Strategy.FROZEN):
         limit = min(limit, _MAX_ROWS * 2 // options.itemsize)
     rows = even_rows(max(tokens, 1), limit)
-    workspace = budget if strategy is Strategy.STATISTICS else workspace_of(budget)
+    if options.top_k:  # The workspace must hold the FP32 logits of one row of tiles.
+        entries = min(entries, rows * max(workspace // 4 // min(rows, TILE_ROWS), TILE_COLS))
     cols = _block_cols(rows, options.sharding.widest, entries, parallel_tiles)
     return Plan(
         strategy,

@@ -78,6 +78,12 @@ class Shard:
         if not self.is_whole and values.numel():
             dist.all_reduce(values, group=self._group)
 
+    def highest(self, top_keys: Tensor) -> Tensor:
+        """Returns the highest of all ranks' keys, with the columns of the whole head."""
+        if self.is_whole:
+            return top_keys
+        return torch.cat(self.stack(top_keys - self._first).unbind(), 1).topk(top_keys.shape[1]).values
+
     def least(self, value: int, device: torch.device) -> int:
         """Returns the lowest of the ranks' values. With other ranks, the host waits for it."""
         if self.is_whole:

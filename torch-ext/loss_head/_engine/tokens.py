@@ -121,13 +121,13 @@ class Tokens:
         if not self.holds_ignored:
             return values
         scored = rows_in(self.targets, rows) != IGNORED
-        return torch.where(scored[:, None] if values.ndim == 2 else scored, values, 0)
+        return torch.where(scored[:, None] if values.ndim == 2 else scored, values, False)
 
-    def spread(self, values: Tensor) -> Tensor:
-        """Returns a new tensor with the active rows' `values` in the caller's order, and 0 in the other rows."""
+    def spread(self, values: Tensor, fill: int = 0) -> Tensor:
+        """Returns a new tensor with the active rows' `values` in the caller's order, and `fill` in the others."""
         if self.active == self.total:
             return values.clone()
-        return values.new_zeros(self.total, *values.shape[1:]).index_put_((self.order[: self.active],), values)
+        return values.new_full((self.total, *values.shape[1:]), fill).index_put_((self.order[: self.active],), values)
 
 
 def list_tokens(options: Options, inputs: Inputs, backend: Backend) -> tuple[Tokens, Tensor]:

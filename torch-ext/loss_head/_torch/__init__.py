@@ -17,6 +17,7 @@ from .scores import finish, write_outputs
 from .selected import put_selected, read_selected, score_selected, selected_gradient
 from .statistics import choose_exp_offset, parallel_tiles, score_block, score_logits
 from .tokens import list_tokens
+from .top_k import find_top
 
 READS_DEVICE_COUNT: bool = False
 
@@ -24,6 +25,7 @@ __all__ = [
     "READS_DEVICE_COUNT",
     "choose_exp_offset",
     "exps_to_gradient",
+    "find_top",
     "finish",
     "join",
     "list_tokens",

@@ -56,6 +56,12 @@ def _members(scored: Scored, selected: Selected) -> Tensor:
     )
 
 
+def _normaliser_stats(supported: bool) -> slice:
+    """Returns the two rows of `token_stats` that hold the peak and the rest."""
+    first = Stat.SUPPORT_PEAK if supported else Stat.SELECTED_PEAK
+    return slice(first, first + 2)
+
+
 def _pieces(scored: Scored, selected: Selected) -> list[tuple[slice, Scored, Selected]]:
     return [
         (rows, scored.of(rows), selected.of(rows))
@@ -79,7 +85,7 @@ def score_selected(scored: Scored, selected: Selected, id_logprobs: Tensor) -> N
             rest = normaliser(token_stats, beside_top, token_stats[Stat.TARGET], factor)[1]
         # A token without a softmax, or with an invalid label or id, gets NaN even where its support alone is finite.
         peak = peak.masked_fill(token_stats[Stat.TARGET_PROB].isnan(), math.nan)
-        token_stats[Stat.SELECTED_PEAK], token_stats[Stat.SELECTED_REST] = peak, rest
+        token_stats[_normaliser_stats(supported)] = torch.stack((peak, rest))
 
         gaps = (torch.where(members, piece.unscaled_logits, -math.inf) - peak[:, None]) * as_column(factor)
         scores = gaps - torch.where(gaps == 0, rest.log1p()[:, None], plain.log1p()[:, None])
@@ -106,12 +112,10 @@ def selected_gradient(
     entries, total = torch.empty_like(selected.unscaled_logits), torch.empty_like(scored.token_stats[0])
     whole = whole_terms(scored.token_stats, upstream._replace(logprobs=torch.zeros_like(total)), 1, scored.transform)
     for rows, (token_stats, targets, transform, _), piece in _pieces(scored, selected):
-        members, rest = _members(scored, piece), token_stats[Stat.SELECTED_REST, :, None]
+        members, (peak, rest) = _members(scored, piece), token_stats[_normaliser_stats(scored.supported), :, None]
         grads = _run_sums(piece, upstream.logprobs[rows], None if grad_ids is None else grad_ids[rows])
         grads.masked_fill_(~members, 0)
-        gaps = (
-            torch.where(members, piece.unscaled_logits, -math.inf) - token_stats[Stat.SELECTED_PEAK, :, None]
-        ) * as_column(transform.logit_factors)
+        gaps = (torch.where(members, piece.unscaled_logits, -math.inf) - peak) * as_column(transform.logit_factors)
         # Where one column has most of the mass, 1 - p would cancel, so it is taken as `rest / (1 + rest)`.
         leads = (gaps == 0) & (rest < 1)
         total[rows], trailing = grads.sum(1), grads.masked_fill(leads, 0).sum(1, keepdim=True)

@@ -24,6 +24,7 @@ from .slabs import (
     to_unscaled_logits,
 )
 from .tokens import new_token_stats, to_targets
+from .top_k import merge_top
 
 
 def parallel_tiles(device: torch.device, itemsize: int) -> int:
@@ -101,6 +102,8 @@ def _score_slab(block: Block, rows: slice, cols: slice, totals: Tensor, wanted: 
     unscaled_logits = projected_logits(block, rows, cols)
     if block.selected is not None:
         take_selected(block.selected.of(rows), unscaled_logits, first)
+    if block.top_keys is not None:
+        merge_top(block.top_keys[rows], unscaled_logits, first)
     exps = merge_slab(
         totals, unscaled_logits, first, block.targets[rows], block.vocab, logit_factor, wanted, not needs_slope
     )

@@ -16,6 +16,7 @@ from .statistics import score_block
 from .terms import normalised_terms, row_scale_terms
 from .tiles import parallel_tiles
 from .tokens import list_tokens
+from .top_k import find_top
 
 INTERPRETED: bool = intrinsics.INTERPRETED.value
 READS_DEVICE_COUNT: bool = True
@@ -25,6 +26,7 @@ __all__ = [
     "READS_DEVICE_COUNT",
     "choose_exp_offset",
     "exps_to_gradient",
+    "find_top",
     "finish",
     "join",
     "list_live",

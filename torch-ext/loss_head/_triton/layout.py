@@ -38,6 +38,8 @@ TARGET_SLOPE = tl.constexpr(Stat.TARGET_SLOPE.value)
 ROW_SCALE = tl.constexpr(Stat.ROW_SCALE.value)
 SELECTED_PEAK = tl.constexpr(Stat.SELECTED_PEAK.value)
 SELECTED_REST = tl.constexpr(Stat.SELECTED_REST.value)
+SUPPORT_PEAK = tl.constexpr(Stat.SUPPORT_PEAK.value)
+SUPPORT_REST = tl.constexpr(Stat.SUPPORT_REST.value)
 DIVERGENCE = tl.constexpr(Stat.DIVERGENCE.value)
 
 WANT_ENTROPY = tl.constexpr(Wanted.ENTROPY.value)

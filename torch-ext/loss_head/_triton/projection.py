@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.blocks import Block
-from .._common.tiling import round_up, token_pitch
-from .gemm import NO_STRIDES, Strides, constants_of, locate, main_loop, schedule
+from .._common.tiling import col_pitch, round_up, token_pitch
+from .gemm import NO_STRIDES, Strides, column_parts, constants_of, locate, main_loop, schedule
 from .intrinsics import narrow, opaque
 from .launcher import descriptor, launch
 from .numerics import to_unscaled_logits
@@ -18,6 +18,8 @@ from .tiles import choose_tile, fits_descriptor, lies_across
 
 # A launch that redoes tiles usually finds none, so it has at most this many programs, and each takes several tiles.
 _MOST_REDO_PROGRAMS = 2048
+# FP32 logits that are stored beside E go in parts of this width, so that shared memory holds a part of each.
+_LOGITS_PART_COLS = tl.constexpr(64)
 
 
 class Place(NamedTuple):
@@ -61,11 +63,12 @@ def _finish(
     row_tile: tl.tensor,
     col_tile: tl.tensor,
     bias: tl.tensor,
+    logits_out: tl.tensor,
     given: tl.tuple,
     transform: tl.tuple,
     TILE: tl.tuple,
 ) -> tl.tuple:
-    """Returns a projected tile's unscaled logits, and its `Place`."""
+    """Returns a projected tile's unscaled logits, and its `Place`. `logits_out` gets those logits too."""
     targets, first, rows, cols, out_pitch = given
     row, col = row_tile * TILE.rows, col_tile * TILE.cols
     numbers = row + tl.arange(0, TILE.rows)
@@ -78,7 +81,12 @@ def _finish(
     if bias is not None:
         columns = col + tl.arange(0, TILE.cols)
         raw += tl.load(bias + columns, columns < cols, 0.0)[None, :]
-    return to_unscaled_logits(opaque(raw), transform.tanh_scale), place
+    unscaled_logits = to_unscaled_logits(opaque(raw), transform.tanh_scale)
+    if logits_out is not None:
+        parts = column_parts(unscaled_logits, TILE.cols // _LOGITS_PART_COLS)
+        for part in tl.static_range(len(parts)):
+            store_part(logits_out, parts[part], place, part * _LOGITS_PART_COLS, TILE)
+    return unscaled_logits, place
 
 
 @triton.jit(do_not_specialize=["targets", "count", "rows", "cols", "first", "first_row", "start", "stop"])
@@ -95,6 +103,7 @@ def project_kernel(
     first: tl.int32,
     first_row: tl.int32,
     redo_tiles: tl.tensor,
+    logits_out: tl.tensor,
     start: tl.int32,
     stop: tl.int32,
     width: tl.int32,
@@ -122,13 +131,13 @@ def project_kernel(
             if True if redo_tiles is None else tl.load(redo_tiles + row_tile) != 0:
                 raw = main_loop(hidden, weight, strides, sizes, row_tile * TILE.rows, col_tile * TILE.cols, TILE)
                 row_tile, col_tile = locate(finished, row_tiles, col_tiles, TILE.group)
-                logits, place = _finish(raw, row_tile, col_tile, bias, given, transform, TILE)
+                logits, place = _finish(raw, row_tile, col_tile, bias, logits_out, given, transform, TILE)
                 EPILOGUE(logits, place, out, transform, state, TILE)
     elif start < stop:
         # A loop of one step would have the epilogue's addresses hoisted out of it, and held through the main loop.
         row_tile, col_tile = locate(start, row_tiles, col_tiles, TILE.group)
         raw = main_loop(hidden, weight, strides, sizes, row_tile * TILE.rows, col_tile * TILE.cols, TILE)
-        logits, place = _finish(raw, row_tile, col_tile, bias, given, transform, TILE)
+        logits, place = _finish(raw, row_tile, col_tile, bias, logits_out, given, transform, TILE)
         EPILOGUE(logits, place, out, transform, state, TILE)
 
 
@@ -155,7 +164,7 @@ class Projection:
         self.tile = tile = choose_tile(block.weight)
         hidden, weight = _transposed(block.hidden) if tile.swapped else _aligned(block.hidden), block.weight
         (rows, width), cols = hidden.shape, weight.shape[0]
-        out_pitch = 0 if out is None else out.stride(0)
+        out_pitch = col_pitch(cols) if out is None else out.stride(0)
         operands: list[Any] = [hidden, weight, out]
         if tile.descriptors:
             strides = NO_STRIDES
@@ -169,19 +178,22 @@ class Projection:
         self._across = not tile.descriptors and lies_across(weight)
         self._programs, self._launches = schedule(tile, rows, cols, width, weight.device)
 
-    def run(self, epilogue: Any, state: Any, redo_tiles: Tensor | None = None) -> None:
+    def run(self, epilogue: Any, state: Any, redo_tiles: Tensor | None = None, logits_out: Any = None) -> None:
         """Runs `epilogue(unscaled_logits, place, out, transform, state, TILE)` on each tile.
 
-        With `redo_tiles`, only the row tiles whose flag is set are projected.
+        With `redo_tiles`, only the row tiles whose flag is set are projected. `logits_out` is an FP32 matrix with
+        the pitch of `out`, which receives the unscaled logits.
         """
         tile, programs, launches = self.tile, self._programs, self._launches
         if redo_tiles is not None:
             programs, launches = min(programs, _MOST_REDO_PROGRAMS), [slice(0, launches[-1].stop)]
+        if logits_out is not None and tile.descriptors:
+            logits_out = descriptor(logits_out, tile.rows, _LOGITS_PART_COLS.value)
         for span in launches:
             launch(
                 project_kernel,
                 programs,
-                *(*self._operands, redo_tiles, span.start, span.stop, self._width, self._transform, state),
+                *(*self._operands, redo_tiles, logits_out, span.start, span.stop, self._width, self._transform, state),
                 EPILOGUE=epilogue,
                 TILE=constants_of(tile, tile.persistent and redo_tiles is None, False, self._across),
                 num_warps=tile.warps,

@@ -25,6 +25,8 @@ from .layout import (
     NO_COLUMN,
     SELECTED_PEAK,
     SELECTED_REST,
+    SUPPORT_PEAK,
+    SUPPORT_REST,
     SUPPORT_SLOT,
     TAIL,
     TARGET,
@@ -121,8 +123,8 @@ def score_selected_kernel(
     # A token without a softmax, or with an invalid label or id, gets NaN even where its support alone is finite.
     target_prob = tl.load(token_stats + TARGET_PROB * pitch)
     peak = tl.where(target_prob == target_prob, peak, target_prob)
-    tl.store(token_stats + SELECTED_PEAK * pitch, peak, exists)
-    tl.store(token_stats + SELECTED_REST * pitch, rest, exists)
+    tl.store(token_stats + (SUPPORT_PEAK if SUPPORTED else SELECTED_PEAK) * pitch, peak, exists)
+    tl.store(token_stats + (SUPPORT_REST if SUPPORTED else SELECTED_REST) * pitch, rest, exists)
 
     for start in range(0, count, _COLS):
         places, columns, running = _stretch(selected.columns, numbers, exists, start, count)
@@ -156,7 +158,8 @@ def selected_gradient_kernel(
     entries, largest_out, total_out = out
     token_stats += numbers
     logit_factor = tempered(transform.logit_factor, transform, numbers, None)
-    peak, rest = tl.load(token_stats + SELECTED_PEAK * pitch), tl.load(token_stats + SELECTED_REST * pitch)
+    peak = tl.load(token_stats + (SUPPORT_PEAK if SUPPORTED else SELECTED_PEAK) * pitch)
+    rest = tl.load(token_stats + (SUPPORT_REST if SUPPORTED else SELECTED_REST) * pitch)
     grad_label = tl.load(upstream.logprobs + numbers)
     grad_factor = tempered(transform.grad_factor, transform, numbers, None)
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.blocks import Block, Selected, Terms
+from .._common.tiling import col_pitch, even_rows, spans
 from .._common.token_stats import Stat, Wanted
 from .gemm import column_parts
 from .gradients import gradient_epilogue
@@ -18,6 +19,7 @@ from .layout import EARLIER, EXP_OFFSET, TARGET, WANT_TOP1
 from .merge import merge_tiles, new_epilogue_outputs, store_partials
 from .numerics import LOWEST, NEG_INF, as_column, split_columns, tempered, times_slope
 from .projection import Projection, store_part
+from .top_k import merge_top
 from .totals import add, empty, summarise
 
 
@@ -140,13 +142,37 @@ def score_block(
     summed: Tensor | None = None,
     finishes: bool = False,
 ) -> None:
+    if block.top_keys is None:
+        _score(block, token_stats, wanted, exps, summed, finishes, None)
+        return
+    # The top k are found in stored FP32 logits, so the block is taken as many rows at a time as the workspace holds.
+    assert summed is None
+    tokens, pitch = len(block.hidden), col_pitch(len(block.weight))
+    height = even_rows(tokens, block.workspace // (4 * pitch))
+    stored = token_stats.new_empty(height, pitch)
+    for rows in spans(tokens, height):
+        own_exps, own_logits = None if exps is None else exps[rows], stored[: rows.stop - rows.start]
+        _score(block.of(rows), token_stats[:, rows], wanted, own_exps, None, finishes, own_logits)
+
+
+def _score(
+    block: Block,
+    token_stats: Tensor,
+    wanted: Wanted,
+    exps: Tensor | None,
+    summed: Tensor | None,
+    finishes: bool,
+    logits_out: Tensor | None,
+) -> None:
     projection = Projection(block, exps)
     outputs = new_epilogue_outputs(block, projection.tile, token_stats, wanted)
     if block.selected is None:
-        projection.run(_statistics_epilogue, outputs)
+        projection.run(_statistics_epilogue, outputs, logits_out=logits_out)
     else:
         by_tile = _selected_by_tile(block.selected, block.first, projection.tile.cols, len(outputs.partials))
-        projection.run(_statistics_epilogue, outputs._replace(selected=by_tile))
+        projection.run(_statistics_epilogue, outputs._replace(selected=by_tile), logits_out=logits_out)
+    if logits_out is not None:
+        merge_top(block, logits_out, outputs.partials, projection.tile.cols)
     redo_tiles = merge_tiles(block, projection.tile, outputs, exps is not None, summed, finishes)
     if exps is not None:
         projection.run(gradient_epilogue, Terms(token_stats[Stat.EXP_OFFSET]), redo_tiles)
