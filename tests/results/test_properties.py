@@ -19,6 +19,7 @@ from harness import (
     compare,
     head,
     logits,
+    low_rank,
     pair,
     token_ids,
 )
@@ -67,6 +68,10 @@ def draw_more(seed, name, inputs, options, differentiate=None):
         options["temperature"] = restride((0.4 + 2 * torch.rand(shape)).to(DEVICE, draw.choice([FP32, BF16])), draw)
     if inputs.get("mask") is not None:
         inputs["mask"] = (inputs["mask"] * draw.choice([1, 3])).to(draw.choice([torch.bool, torch.int64, torch.uint8]))
+    if "weight" in inputs and draw.random() < 0.4:
+        train = draw.choice([("low_hidden", "low_weight")] * 2 + [("low_hidden",), ("low_weight",), ()])
+        factors = low_rank(inputs, draw.choice([1, 4, 16, 40]), train=train)
+        inputs |= {key: restride(value, draw) for key, value in factors.items()}
     if "support" in inputs and draw.random() < 0.6:
         inputs["use_support"] = (torch.rand(tokens) < 0.5).to(DEVICE, draw.choice([torch.bool, torch.int64]))
     if name.endswith("logprobs") and draw.random() < 0.45:

@@ -70,6 +70,22 @@ def token_ids(shape, count, vocab, padded=0.2, including=None):
     return ids
 
 
+def low_rank(inputs, rank=4, dtype=None, train=("low_hidden", "low_weight")):
+    """Returns two more inputs for a head. `keywords` makes the pair of them."""
+    factors = {
+        "low_hidden": randn(*inputs["hidden"].shape[:-1], rank),
+        "low_weight": randn(len(inputs["weight"]), rank),
+    }
+    factors["low_weight"] /= math.sqrt(rank)
+    dtype = dtype or inputs["hidden"].dtype
+    return {name: value.to(dtype).requires_grad_(name in train) for name, value in factors.items()}
+
+
+def keywords(inputs):
+    others = {name: value for name, value in inputs.items() if name not in ("low_hidden", "low_weight")}
+    return others | {"low_rank": (inputs["low_hidden"], inputs["low_weight"])} if "low_hidden" in inputs else others
+
+
 def head_for(rows, labels, dtype=BF16, train=None):
     """A head whose logits are exactly `rows`: hidden is the identity."""
     rows = torch.as_tensor(rows, dtype=dtype, device=DEVICE)
@@ -118,7 +134,7 @@ def gradients(result, upstream, inputs, retain_graph=False):
 def expect(name, inputs, upstream, **options):
     """The oracle's result and gradients."""
     exact = {key: value.detach().double().requires_grad_() for key, value in leaves(inputs).items()}
-    result = getattr(oracle, name)(**{**inputs, **exact}, **options)
+    result = getattr(oracle, name)(**keywords(inputs | exact), **options)
     return result, gradients(result, upstream, exact) if exact and upstream else {}
 
 
@@ -154,7 +170,7 @@ def compare(name, inputs, differentiate=None, *, atol=1e-4, error=None, **option
     `differentiate` names the results that get a random upstream gradient, or maps them to theirs.
     """
     before = {key: value.detach().clone() for key, value in inputs.items() if torch.is_tensor(value)}
-    result = getattr(loss_head, name)(**inputs, **options)
+    result = getattr(loss_head, name)(**keywords(inputs), **options)
     assert all(getattr(result, output) is not None for output in options.get("outputs", ["entropy"]))
     upstream = differentiate or ("loss" if hasattr(result, "loss") else "logprobs",)
     if not isinstance(upstream, dict):

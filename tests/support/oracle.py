@@ -80,10 +80,12 @@ def token_logprobs(
     return SimpleNamespace(**scores, is_top1=(z.argmax(-1) == targets) & scored)
 
 
-def _project(hidden, weight, bias, labels, ignore_index=-100, vocab_size=None, **_):
+def _project(hidden, weight, bias, labels, ignore_index=-100, vocab_size=None, low_rank=None, **_):
     labels = _or_all_scored(labels, hidden, ignore_index)
     hidden = torch.where((labels != ignore_index)[..., None], hidden.double(), 0)
     logits = hidden @ weight.double()[:vocab_size].T
+    if low_rank is not None:
+        logits = logits + _project(*low_rank, None, labels, ignore_index, vocab_size)
     return logits if bias is None else logits + bias.double()[:vocab_size]
 
 
@@ -97,6 +99,7 @@ def linear_cross_entropy(
     labels,
     *,
     bias=None,
+    low_rank=None,
     reduction="mean",
     num_items_in_batch=None,
     token_weights=None,
@@ -109,7 +112,7 @@ def linear_cross_entropy(
     vocab_size=None,
     **_,
 ):
-    logits = _project(hidden, weight, bias, labels, ignore_index, vocab_size)
+    logits = _project(hidden, weight, bias, labels, ignore_index, vocab_size, low_rank)
     z, targets, scored = _transformed(logits, labels, logit_scale, softcap, temperature, ignore_index, vocab_size)
     losses = F.cross_entropy(
         z.flatten(0, -2) if z.ndim > 1 else z[None],
@@ -157,6 +160,7 @@ def linear_jsd(
     mask=None,
     beta=0.5,
     bias=None,
+    low_rank=None,
     teacher_bias=None,
     teacher_logit_scale=1.0,
     teacher_softcap=None,
@@ -171,11 +175,11 @@ def linear_jsd(
     scored = torch.ones(hidden.shape[:-1], dtype=torch.bool, device=hidden.device) if mask is None else mask != 0
     labels = torch.where(scored, 0, -100)
 
-    def logits(hidden, weight, bias, scale, cap):
-        raw = _project(hidden, weight, bias, labels, vocab_size=vocab_size)
+    def logits(hidden, weight, bias, scale, cap, low_rank=None):
+        raw = _project(hidden, weight, bias, labels, vocab_size=vocab_size, low_rank=low_rank)
         return _transformed(raw, labels, scale, cap, temperature, -100, None)[0]
 
-    z = logits(hidden, weight, bias, logit_scale, softcap)
+    z = logits(hidden, weight, bias, logit_scale, softcap, low_rank)
     teacher = logits(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap).detach()
     loss = torch.where(scored, divergence(_precise_log_softmax(z), _precise_log_softmax(teacher), beta), 0)
     entropy, count = token_logprobs(z.detach(), labels).entropy, scored.sum()

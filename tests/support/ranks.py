@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 import loss_head
-from harness import DEVICE, assert_fields, assert_gradients, expect, gradients, leaves, randn, same_bits
+from harness import DEVICE, assert_fields, assert_gradients, expect, gradients, keywords, leaves, randn, same_bits
 
 RANKS = 4
-VOCAB_DIMS = {"weight": 0, "bias": 0, "teacher_weight": 0, "teacher_bias": 0, "logits": -1}
+VOCAB_DIMS = {"weight": 0, "bias": 0, "low_weight": 0, "teacher_weight": 0, "teacher_bias": 0, "logits": -1}
 COLLECTIVES = ("all_reduce", "all_gather_single", "all_gather_into_tensor", "reduce_scatter_single")
 COLLECTIVES += ("reduce_scatter_tensor",)
 
@@ -137,7 +137,7 @@ def one_rank(group, name, inputs, upstream, options):
     if options.get("backend") == "mixed":
         options = options | {"backend": ("torch", "triton")[group.rank() % 2]}
     with logged_collectives(outcome.forward):
-        outcome.result = getattr(loss_head, name)(**inputs, **options, vocab_group=group)
+        outcome.result = getattr(loss_head, name)(**keywords(inputs), **options, vocab_group=group)
     if leaves(inputs):
         with logged_collectives(outcome.backward):
             outcome.gradients = gradients(outcome.result, upstream, inputs)
@@ -149,7 +149,7 @@ def joined(outcomes, sequence_parallel=False):
     whole = {}
     for name, first in outcomes[0].gradients.items():
         parts = [outcome.gradients[name] for outcome in outcomes]
-        if name in VOCAB_DIMS or (sequence_parallel and name == "hidden"):
+        if name in VOCAB_DIMS or (sequence_parallel and name.endswith("hidden")):
             whole[name] = torch.cat(parts, VOCAB_DIMS.get(name, 0))
         else:
             assert all(same_bits(part, first) for part in parts), name

@@ -92,6 +92,10 @@ def head(hidden: Any, weight: Any, bias: Any, prefix: str = "", device: torch.de
         shape(f"{prefix}bias", bias, weight.shape[:1], f"one entry for each row of {prefix}weight")
 
 
+def is_autocast(value: Tensor) -> bool:
+    return not value.is_meta and torch.is_autocast_enabled(value.device.type)
+
+
 def real(name: str, value: Any) -> float:
     """Returns a number that torch can take. A float or a small int stays as it is, since it may be symbolic."""
     if type(value) is float:

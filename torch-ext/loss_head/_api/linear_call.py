@@ -11,6 +11,7 @@ from .._common.options import Options, Sharding
 from .._common.records import Inputs
 from .._engine.auto_budget import auto_budget, has_saved_tensor_hooks
 from . import checks as check
+from .low_rank import low_rank_operands
 
 
 def linear_call(
@@ -19,6 +20,7 @@ def linear_call(
     bias: Tensor | None,
     tensors: dict[str, Tensor | None],
     *,
+    low_rank: Any,
     weight_grad: Any,
     memory_budget: Any,
     skip_ignored: Any,
@@ -29,6 +31,12 @@ def linear_call(
     """Checks the keywords that are named here. `tensors` and `checked` are further fields of the two records."""
     grad_enabled, (rows, head) = torch.is_grad_enabled(), gemm_operands(hidden, weight)
     budget, learns = check.memory_budget(memory_budget), grad_enabled and weight.requires_grad
+    if low_rank is not None:
+        left, right = low_rank_operands(low_rank, hidden, weight, head.dtype)
+        tensors = {**tensors, "low_hidden": left, "low_weight": right}
+        checked["low_width"] = right.shape[1]
+        checked["low_hidden_grad"] = grad_enabled and low_rank[0].requires_grad
+        checked["low_weight_grad"] = grad_enabled and low_rank[1].requires_grad
     options = Options(
         backend=check.backend(backend),
         hidden_grad=grad_enabled and hidden.requires_grad,
@@ -68,9 +76,9 @@ def _may_donate(weight: Tensor, head: Tensor, sharding: Sharding) -> bool:
 
 def gemm_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `[tokens, H]` and `[V, H]` in one dtype. The bias needs no cast: it is added to the FP32 accumulator."""
-    device_type, dtype = hidden.device.type, hidden.dtype
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
+    dtype = hidden.dtype
+    if check.is_autocast(hidden):
+        dtype = torch.get_autocast_dtype(hidden.device.type)
     elif dtype != weight.dtype:
         dtype = torch.promote_types(dtype, weight.dtype)
     hidden = hidden if hidden.dtype == dtype else hidden.to(dtype)

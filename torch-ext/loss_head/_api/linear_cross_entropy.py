@@ -23,6 +23,7 @@ def linear_cross_entropy(
     labels: Tensor,
     *,
     bias: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
     reduction: str = "mean",
     num_items_in_batch: float | Tensor | None = None,
     token_weights: Tensor | None = None,
@@ -65,6 +66,7 @@ def linear_cross_entropy(
     tensors["temperature"] = check.temperatures(temperature, name, rows)
     options, inputs = linear_call(
         *(hidden, weight, bias, tensors),
+        low_rank=low_rank,
         weight_grad=weight_grad,
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,

@@ -25,6 +25,7 @@ def linear_jsd(
     mask: Tensor | None = None,
     beta: float = 0.5,
     bias: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
     teacher_bias: Tensor | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
@@ -49,6 +50,7 @@ def linear_jsd(
         mask: `[...]`, boolean or integer: not 0 where a token is scored. Other rows give 0, whatever they hold.
         beta: 0 is KL(teacher‖student) and 1 is KL(student‖teacher). Between them the loss is
             `beta * KL(teacher‖m) + (1 - beta) * KL(student‖m)`, with `m = beta * teacher + (1 - beta) * student`.
+        low_rank: It belongs to the student.
         temperature: Divides both models' logits. The loss is not multiplied by its square.
         vocab_size: The vocabulary that the heads share. It must be given if they differ in rows.
         vocab_group: Both heads are sliced alike. With `sequence_parallel`, so are both hidden states.
@@ -71,6 +73,7 @@ def linear_jsd(
     )
     options, inputs = linear_call(
         *(hidden, weight, bias, tensors),
+        low_rank=low_rank,
         weight_grad=weight_grad,
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,

@@ -24,6 +24,7 @@ def linear_logprobs(
     labels: Tensor | None = None,
     *,
     bias: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
     outputs: Iterable[str] = ("entropy",),
     differentiate: Iterable[str] = (),
     ids: Tensor | None = None,
@@ -49,6 +50,8 @@ def linear_logprobs(
         weight: `[V, H]`.
         labels: `[...]` in int32 or int64. They are not shifted. With None, every token gets the other scores.
         bias: `[V]`. It may hold -inf.
+        low_rank: `(low_hidden, low_weight)`, `[..., r]` and `[V, r]`, such as LoRA's. Their product is added to the
+            logits before the bias. Both may require grad.
         outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
         differentiate: `("entropy",)` if the loss will depend on it, which saves a frozen head one or two GEMMs. It only
             chooses the plan, so results and gradients are right whatever it says.
@@ -87,6 +90,7 @@ def linear_logprobs(
     selected = sum([tensors[name].shape[1] for name in ("support", "ids") if tensors[name] is not None])
     options, inputs = linear_call(
         *(hidden, weight, bias, tensors),
+        low_rank=low_rank,
         weight_grad=weight_grad,
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,

@@ -22,6 +22,7 @@ _NOT_SAVED: tuple[str, ...] = (
     "grad_buffer",
     "all_hidden",
     "all_teacher_hidden",
+    "all_low_hidden",
     "host_state",
 )
 
@@ -37,7 +38,7 @@ def save(ctx: Any, options: Options, inputs: Inputs, saved: Saved) -> None:
         ctx.wrapper = wrapper_named(options.sharding.group)
     fields, dropped = dict(zip(_FIELDS, (*inputs, *saved))), _NOT_SAVED
     if saved.all_hidden is not None:
-        fields.update(hidden=saved.all_hidden, teacher_hidden=saved.all_teacher_hidden)
+        fields.update(hidden=saved.all_hidden, teacher_hidden=saved.all_teacher_hidden, low_hidden=saved.all_low_hidden)
     # The teacher, which may be a cast or gathered copy, is held only where backward may project again.
     if options.beta is not None and unkept_strategy(options) is not Strategy.RECOMPUTE:
         dropped += "teacher_hidden", "teacher_weight", "teacher_bias"
@@ -84,8 +85,7 @@ def check_backward(ctx: Any) -> None:
         )
     if ctx.wrote_logits:
         raise RuntimeError("token_logprobs cannot run a second backward: inplace_backward=True overwrote the logits")
-    planned = ctx.options.hidden_grad, ctx.options.weight_grad, ctx.options.bias_grad
-    for name, is_needed, is_planned in zip(Gradients._fields, ctx.needs_input_grad, planned):
+    for name, is_needed, is_planned in zip(Gradients._fields, ctx.needs_input_grad, ctx.options.grads):
         if is_needed and not is_planned:
             raise RuntimeError(
                 f"{name} needs a gradient, but did not show requires_grad when loss_head was called, "

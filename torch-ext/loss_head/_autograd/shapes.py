@@ -39,6 +39,7 @@ def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
         saved_buffer=hidden.new_empty(saved_bytes, dtype=torch.uint8),
         all_hidden=gathered(hidden),
         all_teacher_hidden=gathered(inputs.teacher_hidden),
+        all_low_hidden=gathered(inputs.low_hidden),
         host_state=torch.empty(3, dtype=torch.int64, device="cpu"),
     )
 
@@ -52,4 +53,6 @@ def backward(options: Options, inputs: Inputs, saved: Saved, upstream: Outputs) 
         hidden.new_empty(own_tokens, hidden.shape[1]) if options.hidden_grad else None,
         weight.new_empty(weight.shape) if options.weight_grad and returns else None,
         bias.new_empty(bias.shape) if options.bias_grad and bias is not None else None,
+        hidden.new_empty(own_tokens, options.low_width) if options.low_hidden_grad else None,
+        weight.new_empty(weight.shape[0], options.low_width) if options.low_weight_grad else None,
     )

@@ -24,6 +24,13 @@ class Selected(NamedTuple):
         return Selected(*(values[rows] for values in self))
 
 
+class LowRank(NamedTuple):
+    """Two contiguous factors, whose product `hidden @ weight.T` is added to the projection."""
+
+    hidden: Tensor
+    weight: Tensor
+
+
 class Block(NamedTuple):
     """Some tokens and some consecutive columns of a head."""
 
@@ -37,6 +44,7 @@ class Block(NamedTuple):
     vocab: int  # of all ranks
     transform: Transform
     workspace: int  # A backend may hold this many bytes of token-by-vocabulary temporaries.
+    low_rank: LowRank | None = None
     selected: Selected | None = None  # `score_block` writes the logits of those that lie in the block's columns.
     top_keys: Tensor | None = None  # [rows, k]: `score_block` merges the block's columns into these. See `top_keys.py`.
 
@@ -46,6 +54,7 @@ class Block(NamedTuple):
             targets=self.targets[rows],
             first_row=self.first_row + rows.start,
             transform=self.transform.of(rows),
+            low_rank=None if self.low_rank is None else self.low_rank._replace(hidden=self.low_rank.hidden[rows]),
             selected=None if self.selected is None else self.selected.of(rows),
             top_keys=None if self.top_keys is None else self.top_keys[rows],
         )

@@ -74,9 +74,12 @@ class Options(NamedTuple):
     hidden_grad: bool = True
     weight_grad: bool = False
     bias_grad: bool = False
+    low_hidden_grad: bool = False
+    low_weight_grad: bool = False
 
     # These apply to the functions that project.
     width: int = 0
+    low_width: int = 0  # This is the width of the low-rank factors, as the kernels get them.
     itemsize: int = 0  # This is the size of the GEMMs' operands, after any cast.
     fp32_head: bool = False  # The caller's weight is FP32, whatever autocast made of it.
     donates: bool = False  # A graph's last backward may return dW in the memory of a tensor that forward saved.
@@ -91,6 +94,16 @@ class Options(NamedTuple):
     z_loss: float = 0.0
     beta: float | None = None  # Only a divergence has one.
     teacher_transform: Transform = Transform()
+
+    @property
+    def grads(self) -> tuple[bool, bool, bool, bool, bool]:
+        """Which fields of `Gradients` backward will want."""
+        return self.hidden_grad, self.weight_grad, self.bias_grad, self.low_hidden_grad, self.low_weight_grad
+
+    @property
+    def head_grad(self) -> bool:
+        """Whether some gradient other than dX is wanted, and so needs dZ itself."""
+        return any(self.grads[1:])
 
     @property
     def summed(self) -> bool:

@@ -16,6 +16,8 @@ class Gradients(NamedTuple):
     hidden: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
+    low_hidden: Tensor | None = None
+    low_weight: Tensor | None = None
 
 
 class Inputs(NamedTuple):
@@ -24,6 +26,10 @@ class Inputs(NamedTuple):
     hidden: Tensor  # `token_logprobs` passes its logits here, in their own shape.
     weight: Tensor | None = None
     bias: Tensor | None = None
+    low_hidden: Tensor | None = (
+        None  # These two have the GEMMs' dtype, and a width that is a multiple of LOW_RANK_STEP.
+    )
+    low_weight: Tensor | None = None
     labels: Tensor | None = None  # Without labels, every token is scored.
     token_weights: Tensor | None = None
     temperature: Tensor | None = None  # FP32. A number is in `Transform` instead.
@@ -71,6 +77,7 @@ class Saved(NamedTuple):
     # Under sequence parallelism, these are the hidden states of all ranks.
     all_hidden: Tensor | None = None
     all_teacher_hidden: Tensor | None = None
+    all_low_hidden: Tensor | None = None
     # This CPU tensor spares backward a sync. It holds `active`, `holds_ignored` and `overwritten` of `Tokens`.
     host_state: Tensor | None = None
 

@@ -13,6 +13,8 @@ TILE_ROWS = 128
 TILE_COLS = 256
 # A backend keeps one set of totals for at least this many columns.
 NARROWEST_TILE = 128
+# A low-rank term is summed this many products at a time, the fewest that tensor cores take.
+LOW_RANK_STEP = 16
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -71,9 +71,11 @@ def _allocations(options: Options, inputs: Inputs, total: int) -> list[int]:
     is_jsd = options.beta is not None
     chosen = jsd_plan.choose_plan(options, total) if is_jsd else plan.choose_plan(options, total, total, 1)
     scratch = options.budget - (chosen.saved_bytes if chosen.strategy is Strategy.KEEP else 0)
-    width = options.width + (0 if inputs.teacher_hidden is None else inputs.teacher_hidden.shape[1])
+    width = options.width + options.low_width + (0 if inputs.teacher_hidden is None else inputs.teacher_hidden.shape[1])
     ids = sum(values.numel() for values in token_ids(inputs).values()) + 2 * total * options.top_k
     sizes = [chosen.saved_bytes, scratch, total * width * _BYTES_PER_STATE + ids * _BYTES_PER_ID]
+    if options.low_weight_grad:  # Its FP32 sum stands beside the result.
+        sizes.append(inputs.weight.shape[0] * options.low_width * (4 + options.itemsize))
     if options.weight_grad and inputs.grad_buffer is None:
         sizes.append(inputs.weight.numel() * options.itemsize)
         if chosen.rows < total and not chosen.early_gradients:  # Each block of columns has an FP32 sum of dW.

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._common.backend import Backend
-from .._common.blocks import Block, Scored
+from .._common.blocks import Block, LowRank, Scored
 from .._common.options import Options, Transform
 from .._common.records import Gradients, Inputs, Saved
 from .._common.tiling import col_pitch, rows_in
@@ -29,6 +31,7 @@ class Head(NamedTuple):
     weight: Tensor  # [V, H]: this rank's rows, without padding
     bias: Tensor | None  # [V], FP32
     transform: Transform  # of all tokens, in the engine's order
+    low_rank: LowRank | None = None  # Its `hidden` and `weight` have the rows of those above.
 
 
 class Call:
@@ -40,6 +43,9 @@ class Call:
         self.plan, self.backend, self.shard = plan, backend, shard
         self.token_stats, self.saved_buffer = saved.token_stats, saved.saved_buffer
         self.head = self.head_of(inputs.hidden, inputs.weight, inputs.bias, options.transform)
+        if inputs.low_hidden is not None and inputs.low_weight is not None:
+            low_rank = LowRank(inputs.low_hidden.contiguous(), inputs.low_weight[: shard.columns].contiguous())
+            self.head = self.head._replace(low_rank=low_rank)
         self.col_spans = plan.col_spans(shard.columns)
         # These two count columns from this rank's first.
         self.own_targets = shard.own_targets(tokens.targets)
@@ -92,7 +98,7 @@ class Call:
 
     def row_block(self, head: Head, rows: slice, hidden: Tensor | None = None) -> Block:
         """Returns the block of these tokens and all columns. It gathers their hidden states unless those are given."""
-        live = self.live_count(rows)
+        live, low_rank = self.live_count(rows), head.low_rank
         return Block(
             hidden=self._hidden_rows(head, rows) if hidden is None else hidden,
             weight=head.weight,
@@ -104,6 +110,7 @@ class Call:
             vocab=self.shard.vocab,
             transform=head.transform.of(rows),
             workspace=self.plan.workspace,
+            low_rank=None if low_rank is None else low_rank._replace(hidden=self.tokens.take(low_rank.hidden, rows)),
         )
 
     def _hidden_rows(self, head: Head, rows: slice) -> Tensor:
@@ -123,14 +130,14 @@ class Call:
 
     def early_gradients(self) -> Gradients:
         """Views the saved buffer as FP32 gradients. dX, or a frozen head's E @ W, still lacks its row scale."""
-        options, columns, values = self.options, self.shard.columns, self.saved_buffer.view(torch.float32)
-        weight_size, bias_size, hidden_size = early_gradient_sizes(options, self.tokens.total)
-        return Gradients(
-            values.narrow(0, weight_size + bias_size, hidden_size).view(-1, options.width)
-            if options.hidden_grad
-            else None,
-            values[: columns * options.width].view(columns, options.width) if options.weight_grad else None,
-            values.narrow(0, weight_size, columns) if options.bias_grad else None,
+        options, values = self.options, self.saved_buffer.view(torch.float32)
+        tokens, columns, widths = self.tokens.total, self.shard.columns, (options.width, options.low_width)
+        shapes = (tokens, widths[0]), (columns, widths[0]), (columns,), (tokens, widths[1]), (columns, widths[1])
+        sizes = early_gradient_sizes(options, tokens)
+        starts = sum(sizes[1:]), *itertools.accumulate(sizes[1:-1], initial=0)
+        return Gradients._make(
+            values.narrow(0, start, math.prod(shape)).view(shape) if is_wanted else None
+            for start, shape, is_wanted in zip(starts, shapes, options.grads)
         )
 
     def reduced(self, losses: Tensor) -> Tensor:
@@ -152,4 +159,5 @@ def columns_of(row_block: Block, cols: slice) -> Block:
     if cols.stop - cols.start == row_block.weight.shape[0]:
         return row_block
     bias = None if row_block.bias is None else row_block.bias[cols]
-    return row_block._replace(weight=row_block.weight[cols], bias=bias, first=cols.start)
+    low_rank = row_block.low_rank and row_block.low_rank._replace(weight=row_block.low_rank.weight[cols])
+    return row_block._replace(weight=row_block.weight[cols], bias=bias, low_rank=low_rank, first=cols.start)

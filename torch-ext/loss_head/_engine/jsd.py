@@ -14,9 +14,10 @@ from .._common.records import Outputs
 from .._common.tiling import col_pitch, rows_in, spans, token_pitch
 from .._common.token_stats import Stat, Wanted
 from .call import Call, block_in
-from .gradients import GradientBlock, GradientSums
+from .gradients import GradientSums
 from .jsd_plan import choose_plan
 from .plan import Plan, Strategy
+from .products import GradientBlock
 from .tokens import Tokens
 
 _WANTED = Wanted.ENTROPY | Wanted.TAIL, Wanted.TAIL  # These are the student's statistics, and the teacher's.

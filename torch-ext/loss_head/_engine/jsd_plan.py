@@ -34,7 +34,7 @@ def _tokens_kept_whole(options: Options) -> int:
 
 def unkept_strategy(options: Options) -> Strategy:
     """Returns the strategy where dZ does not fit, or is not worth keeping."""
-    if not (options.weight_grad or options.bias_grad):
+    if not options.head_grad:
         return Strategy.FROZEN if options.hidden_grad else Strategy.STATISTICS
     # Without donation, backward scales the early dW into a second tensor, which a default must afford in FP32.
     too_costly = (

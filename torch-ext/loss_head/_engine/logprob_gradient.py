@@ -16,8 +16,9 @@ from .._common.terms import fp16_unit
 from .._common.tiling import MIB, rows_in
 from .._common.token_stats import Stat, Wanted
 from .call import Call, block_in, columns_of
-from .gradients import GradientBlock, GradientSums, ScaledStates
+from .gradients import GradientSums
 from .plan import Strategy
+from .products import GradientBlock, ScaledStates
 from .selected import SelectedGradient, put_in_block, split_gradient, unpack
 from .tokens import mark_overwritten
 
@@ -73,7 +74,7 @@ class LogprobGradient:
             self._scale_frozen_product(rows, upstream, sums)
             return _NO_ROWS
         self._prepare_blocks(rows, upstream, selected, sums)
-        if grads is None and call.options.hidden_grad:
+        if grads is None and (call.options.hidden_grad or call.options.low_hidden_grad):
             call.token_stats[Stat.ROW_SCALE, rows] = self._scale
         return rows
 
@@ -125,7 +126,7 @@ class LogprobGradient:
             plus = WeightRows(terms.target[:, None], call.head.weight, call.own_targets[rows, None])
         else:
             plus = WeightRows(selected.divide_(scale).entries, call.head.weight, selected.columns)
-        sums.place_hidden(summed, scale, plus)
+        sums.head.place_hidden(summed, scale, plus)
 
     def _prepare_blocks(
         self, rows: slice, upstream: Upstream | LossUpstream, selected: Selected | None, sums: GradientSums
@@ -166,7 +167,7 @@ class LogprobGradient:
         if self._selected is not None:
             self._selected.divide_(scale)
         if reuses and self._states is None and len(call.col_spans) > 1:
-            self._states = sums.scaled_states(scale, rows)
+            self._states = sums.head.scaled_states(scale, rows)
 
     def _prepare_selected_alone(self, rows: slice, sums: GradientSums) -> slice:
         """Under a support, dZ is 0 outside it. Nothing is projected, and with few columns dX needs no GEMM either."""
@@ -174,15 +175,15 @@ class LogprobGradient:
         mark_overwritten(call.saved)
         assert self._selected is not None
         scale = fp16_unit(self._selected.largest).masked_fill_(self._selected.largest == 0, 0)
-        multiplies = options.many_selected or options.weight_grad or options.bias_grad
+        multiplies = options.many_selected or options.head_grad
         if multiplies and self._skips_rows():
             scale = scale[self._move_live_rows_first(scale)]
         self._scale, selected = scale, self._selected.divide_(scale)
         if options.hidden_grad and not options.many_selected:
             plus = WeightRows(selected.entries, call.head.weight, selected.columns)
-            sums.place_hidden(scale.new_zeros(rows.stop, options.width), scale, plus, reuse=True)
+            sums.head.place_hidden(scale.new_zeros(rows.stop, options.width), scale, plus, reuse=True)
         if options.weight_grad and len(call.col_spans) > 1 and self._reuses_states(rows):
-            self._states = sums.scaled_states(scale, rows)
+            self._states = sums.head.scaled_states(scale, rows)
         return rows if multiplies else _NO_ROWS
 
     def _reuses_states(self, rows: slice) -> bool:
@@ -198,9 +199,10 @@ class LogprobGradient:
         return call.inputs.grad_buffer is None and count <= call.shard.columns
 
     def _skips_rows(self) -> bool:
-        """Whether to look for rows whose gradient is 0. A plain sum has none, and dbias would read them anyway."""
+        """Whether to look for rows whose gradient is 0. A plain sum has none, and thin products read all."""
         call, options = self.call, self.call.options
-        if options.bias_grad or (options.summed and not options.weighted and options.skip_ignored):
+        has_thin_product = options.bias_grad or options.low_hidden_grad or options.low_weight_grad
+        if has_thin_product or (options.summed and not options.weighted and options.skip_ignored):
             return False
         weight, buffer, active = call.head.weight, call.inputs.grad_buffer, call.tokens.active
         out = buffer if buffer is not None else weight if options.weight_grad else None

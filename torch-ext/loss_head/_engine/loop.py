@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from .._common.backend import Backend
 from .._common.options import Options
@@ -13,8 +12,9 @@ from .._common.records import Gradients, Inputs, Outputs, Saved
 from .._common.tiling import spans
 from .backend import choose_backend
 from .call import Call
-from .gradients import GradientBlock, GradientSums
+from .gradients import GradientSums
 from .plan import Plan
+from .products import GradientBlock
 from .selected import list_selected
 from .shard import Shard
 from .tokens import Tokens, list_tokens, new_host_state, saved_tokens
@@ -85,11 +85,11 @@ def _add_gradients(call: Call, scorer: Scorer, chunk: slice, upstream: Outputs |
 
 def _begin(scorer_type: type[Scorer], options: Options, inputs: Inputs) -> Call:
     backend, shard = choose_backend(options.backend, inputs.hidden.device), Shard(options.sharding)
-    gathered: list[Tensor | None] = []
+    gathered: list[Any] = []
     if shard.sequence_parallel:
-        all_hidden = shard.all_tokens(inputs.hidden)
-        gathered = [all_hidden, None if inputs.teacher_hidden is None else shard.all_tokens(inputs.teacher_hidden)]
-        inputs = inputs._replace(hidden=all_hidden, teacher_hidden=gathered[1])
+        sliced = inputs.hidden, inputs.teacher_hidden, inputs.low_hidden
+        gathered = [None if states is None else shard.all_tokens(states) for states in sliced]
+        inputs = inputs._replace(hidden=gathered[0], teacher_hidden=gathered[1], low_hidden=gathered[2])
     tokens, token_stats = list_tokens(options, inputs, backend)
     selected = list_selected(options, inputs, tokens.targets, tokens.order)
     plan = scorer_type.plan(options, tokens, backend)

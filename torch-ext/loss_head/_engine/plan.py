@@ -68,6 +68,8 @@ def budget_for(options: Options, strategy: Strategy) -> int:
 def _default_budget(options: Options, strategy: Strategy) -> int:
     if strategy is Strategy.STATISTICS:
         return 128 * MIB
+    if options.low_weight_grad and not options.weight_grad:
+        return 512 * MIB  # Its chunks are whole rows, which need this much to be tall enough for a fast dX.
     if not options.weight_grad:
         # Each block has a fixed cost, which a narrow head's GEMMs outweigh only in larger blocks. For the entropy's
         # gradient, all that is kept saves a projection. A copy of the head leaves no room for either.
@@ -135,15 +137,14 @@ def _entries(options: Options, strategy: Strategy) -> int:
 
 def _base_strategy(options: Options) -> Strategy:
     """Returns the strategy for a call that has few enough tokens for its budget."""
-    head_grad = options.weight_grad or options.bias_grad
-    if not (options.hidden_grad or head_grad):
+    if not (options.hidden_grad or options.head_grad):
         return Strategy.STATISTICS
     is_row_scale = not (options.label_smoothing > 0 or options.entropy_grad)
     if not is_row_scale and options.transform.tanh_scale is not None:
         # These gradients need the tanh's derivative on its own, and E holds only its product with the exponential.
         return Strategy.RECOMPUTE
     # E @ W has to leave out the selected columns, and the top k are not known while it is summed.
-    if head_grad or not is_row_scale or options.many_selected or options.top_k:
+    if options.head_grad or not is_row_scale or options.many_selected or options.top_k:
         return Strategy.KEEP
     # The gradient under a support has no use for E @ W.
     return Strategy.RECOMPUTE if options.selects and not options.selects_from_vocab else Strategy.FROZEN
@@ -219,13 +220,12 @@ def choose_plan(options: Options, total: int, scored: int, parallel_tiles: int) 
     )
 
 
-def early_gradient_sizes(options: Options, tokens: int) -> tuple[int, int, int]:
-    """Returns the FP32 elements of the early dW, dbias and dX, each padded to align the next."""
-    return (
-        round_up(options.sharding.widest * options.width, 64) * int(options.weight_grad),
-        round_up(options.sharding.widest, 64) * int(options.bias_grad),
-        tokens * options.width * int(options.hidden_grad),
-    )
+def early_gradient_sizes(options: Options, tokens: int) -> tuple[int, ...]:
+    """Returns the FP32 elements of the early `Gradients`. All but dX, which lies last, keep the next aligned."""
+    columns = options.sharding.widest
+    sizes = tokens * options.width, round_up(columns * options.width, 64), round_up(columns, 64)
+    low_sizes = tokens * options.low_width, columns * options.low_width
+    return tuple(size * int(is_wanted) for size, is_wanted in zip((*sizes, *low_sizes), options.grads))
 
 
 def saved_buffer_bytes(options: Options, total: int) -> int:

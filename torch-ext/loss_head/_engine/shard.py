@@ -27,6 +27,7 @@ class Shard:
         self.vocab, self.widest, name, self.ranks, self.sequence_parallel = sharding
         self._group = group_named(name) if name else None
         self.is_whole = self._group is None
+        self.sums_hidden = not self.is_whole
         self._first = 0 if self._group is None else self._group.rank() * self.widest
         # A rank that holds only padding has no columns.
         self.columns = max(min(self.vocab - self._first, self.widest), 0)

@@ -34,7 +34,7 @@ def _digest(value: object) -> int:
 @functools.lru_cache(maxsize=1024)
 def _known_entries(options: Options, sizes: tuple[int, ...], cuts: tuple[int, ...]) -> tuple[int, ...]:
     """Ranks may differ in the fields that are blanked here. What chooses the plan matters only through `cuts`."""
-    sharding, grads = options.sharding, (options.hidden_grad, options.weight_grad, options.bias_grad)
+    sharding, grads = options.sharding, options.grads
     shared = options._replace(sharding=sharding._replace(group=""), backend="", inplace_backward=False)
     shared = shared._replace(budget=None, donates=False, entropy_grad=False)
     return sharding.widest, *map(_digest, (sizes, grads, cuts, shared))

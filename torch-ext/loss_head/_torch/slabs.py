@@ -62,6 +62,8 @@ def times_slope(values: Tensor, unscaled_logits: Tensor, transform: Transform) -
 def projected_logits(block: Block, rows: slice, cols: slice) -> Tensor:
     raw = block.hidden.new_empty(rows.stop - rows.start, cols.stop - cols.start, dtype=torch.float32)
     matmul(raw, block.hidden[rows], block.weight[cols].T)
+    if block.low_rank is not None:
+        matmul(raw, block.low_rank.hidden[rows], block.low_rank.weight[cols].T, add=True)
     if block.bias is not None:
         raw += block.bias[cols]
     return to_unscaled_logits(raw, block.transform)

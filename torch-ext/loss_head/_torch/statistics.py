@@ -31,6 +31,12 @@ def parallel_tiles(device: torch.device, itemsize: int) -> int:
     return 1
 
 
+def _lower_bound(states: Tensor, weight_rows: Tensor) -> Tensor:
+    """Returns a little less than each row's dot product, however that is summed."""
+    products = states.float() * weight_rows
+    return products.sum(1) - DOT_SLACK * products.abs_().sum(1)
+
+
 def choose_exp_offset(block: Block, token_stats: Tensor, gather: Gather | None = None) -> None:
     if gather is not None and len(gather.out):
         torch.index_select(gather.source, 0, gather.positions, out=gather.out)
@@ -38,8 +44,9 @@ def choose_exp_offset(block: Block, token_stats: Tensor, gather: Gather | None =
     for rows in row_spans(*block.hidden.shape):
         targets = block.targets[rows]
         columns = targets.clamp_min(0)
-        products = block.hidden[rows].float() * block.weight[columns]
-        raw = products.sum(1) - DOT_SLACK * products.abs_().sum(1)
+        raw = _lower_bound(block.hidden[rows], block.weight[columns])
+        if block.low_rank is not None:
+            raw += _lower_bound(block.low_rank.hidden[rows], block.low_rank.weight[columns])
         if block.bias is not None:
             raw += block.bias[columns]
         exp_offset = to_unscaled_logits(raw, block.transform) + HEADROOM_NATS / block.transform.of(rows).logit_factors

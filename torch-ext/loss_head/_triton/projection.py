@@ -13,6 +13,7 @@ from .._common.tiling import col_pitch, round_up, token_pitch
 from .gemm import NO_STRIDES, Strides, column_parts, constants_of, locate, main_loop, schedule
 from .intrinsics import narrow, opaque
 from .launcher import descriptor, launch
+from .low_rank import add_low_rank, low_rank_of
 from .numerics import to_unscaled_logits
 from .tiles import choose_tile, fits_descriptor, lies_across
 
@@ -62,6 +63,7 @@ def _finish(
     raw: tl.tensor,
     row_tile: tl.tensor,
     col_tile: tl.tensor,
+    low_rank: tl.tuple,
     bias: tl.tensor,
     logits_out: tl.tensor,
     given: tl.tuple,
@@ -78,6 +80,8 @@ def _finish(
         some = row + run * 32 + tl.arange(0, 32)
         runs += (tl.load(targets + some, some < rows, -1) - (first + col),)  # type: ignore[assignment]
     place = Place(row, col, numbers, numbers < rows, local_targets, runs, cols - col, out_pitch)
+    if low_rank is not None:
+        raw = add_low_rank(raw, low_rank, tl.minimum(numbers, rows - 1), col, cols, TILE)
     if bias is not None:
         columns = col + tl.arange(0, TILE.cols)
         raw += tl.load(bias + columns, columns < cols, 0.0)[None, :]
@@ -94,6 +98,7 @@ def project_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    low_rank: tl.tuple,
     bias: tl.tensor,
     targets: tl.tensor,
     count: tl.tensor,
@@ -131,13 +136,13 @@ def project_kernel(
             if True if redo_tiles is None else tl.load(redo_tiles + row_tile) != 0:
                 raw = main_loop(hidden, weight, strides, sizes, row_tile * TILE.rows, col_tile * TILE.cols, TILE)
                 row_tile, col_tile = locate(finished, row_tiles, col_tiles, TILE.group)
-                logits, place = _finish(raw, row_tile, col_tile, bias, logits_out, given, transform, TILE)
+                logits, place = _finish(raw, row_tile, col_tile, low_rank, bias, logits_out, given, transform, TILE)
                 EPILOGUE(logits, place, out, transform, state, TILE)
     elif start < stop:
         # A loop of one step would have the epilogue's addresses hoisted out of it, and held through the main loop.
         row_tile, col_tile = locate(start, row_tiles, col_tiles, TILE.group)
         raw = main_loop(hidden, weight, strides, sizes, row_tile * TILE.rows, col_tile * TILE.cols, TILE)
-        logits, place = _finish(raw, row_tile, col_tile, bias, logits_out, given, transform, TILE)
+        logits, place = _finish(raw, row_tile, col_tile, low_rank, bias, logits_out, given, transform, TILE)
         EPILOGUE(logits, place, out, transform, state, TILE)
 
 
@@ -173,9 +178,21 @@ class Projection:
                 operands[2] = descriptor(out, tile.rows, tile.cols // tile.parts, shape=(rows, out_pitch))
         else:
             strides = Strides(hidden.stride(), weight.stride(), (out_pitch, 1))
-        operands += block.bias, block.targets, block.device_count, strides, rows, cols, block.first, block.first_row
+        operands += (
+            low_rank_of(block),
+            block.bias,
+            block.targets,
+            block.device_count,
+            strides,
+            rows,
+            cols,
+            block.first,
+            block.first_row,
+        )
         self._operands, self._width, self._transform = operands, width, block.transform
         self._across = not tile.descriptors and lies_across(weight)
+        # Further MMAs in the epilogue of a flattened loop make ptxas serialise all those of the main loop.
+        self._flattens = tile.persistent and block.low_rank is None
         self._programs, self._launches = schedule(tile, rows, cols, width, weight.device)
 
     def run(self, epilogue: Any, state: Any, redo_tiles: Tensor | None = None, logits_out: Any = None) -> None:
@@ -195,7 +212,7 @@ class Projection:
                 programs,
                 *(*self._operands, redo_tiles, logits_out, span.start, span.stop, self._width, self._transform, state),
                 EPILOGUE=epilogue,
-                TILE=constants_of(tile, tile.persistent and redo_tiles is None, False, self._across),
+                TILE=constants_of(tile, self._flattens and redo_tiles is None, False, self._across),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 **({} if tile.registers is None else {"maxnreg": tile.registers}),

@@ -13,6 +13,7 @@ from .._common.blocks import Block, Gather, WeightRows
 from .intrinsics import narrow
 from .launcher import launch
 from .layout import EXP_OFFSET, IGNORED, NO_COLUMN
+from .low_rank import low_rank_of
 from .numerics import LOWEST, to_unscaled_logits
 from .tiles import rows_per_program
 
@@ -24,7 +25,7 @@ _ROWS, _COLS = rows_per_program(8), 512
 def _weight_rows(
     weight: tl.tensor, strides: tl.tuple, columns: tl.tensor, inner: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
-    """Loads the head's rows for these `columns` in FP32. A negative column gives zeros."""
+    """Loads a matrix's rows, such as the head's for these `columns`, in FP32. A negative index gives zeros."""
     addresses = weight + columns.to(tl.int64)[:, None] * strides[0] + inner.to(tl.int64) * strides[1]
     return tl.load(addresses, (columns >= 0)[:, None] & (inner < width), 0.0).to(tl.float32)
 
@@ -37,6 +38,7 @@ def exp_offset_kernel(
     copied_rows: tl.int32,
     weight: tl.tensor,
     strides: tl.tuple,
+    low_rank: tl.tuple,
     bias: tl.tensor,
     targets: tl.tensor,
     token_stats: tl.tensor,
@@ -65,6 +67,14 @@ def exp_offset_kernel(
             )
         products = x.to(tl.float32) * _weight_rows(weight, strides, columns, inner, width)
         lower_bounds += products - _DOT_SLACK * tl.abs(products)
+    if low_rank is not None:
+        for start in range(0, low_rank.width, COLS):
+            inner = start + tl.arange(0, COLS)[None, :]
+            products = _weight_rows(
+                low_rank.hidden, (low_rank.width, 1), tl.where(columns >= 0, numbers, -1), inner, low_rank.width
+            )
+            products *= _weight_rows(low_rank.weight, (low_rank.width, 1), columns, inner, low_rank.width)
+            lower_bounds += products - _DOT_SLACK * tl.abs(products)
     raw = tl.sum(lower_bounds, 1)
     if bias is not None:
         raw += tl.load(bias + columns, columns >= 0, 0.0)
@@ -80,8 +90,15 @@ def choose_exp_offset(block: Block, token_stats: Tensor, gather: Gather | None =
         exp_offset_kernel,
         math.ceil(rows / _ROWS),
         *((block.hidden, None, None, 0) if gather is None else (*gather, gather.out.shape[0])),
-        *(block.weight, block.weight.stride(), block.bias, block.targets, token_stats, token_stats.stride(0)),
-        *(rows, width, block.transform, stats.HEADROOM_NATS / block.transform.logit_factor),
+        *(block.weight, block.weight.stride(), low_rank_of(block), block.bias, block.targets),
+        *(
+            token_stats,
+            token_stats.stride(0),
+            rows,
+            width,
+            block.transform,
+            stats.HEADROOM_NATS / block.transform.logit_factor,
+        ),
         ROWS=_ROWS,
         COLS=_COLS,
     )
