@@ -110,7 +110,7 @@ def project_logits(block: Block, wanted: Wanted) -> UnscaledLogits:
 def _softmax(model: tl.tuple, numbers: tl.tensor, pitch: tl.tensor) -> tl.tuple:
     """Merges the tiles' totals, or the ranks'. No budget cuts a row here, so they can be summed in parallel."""
     logit_factor = tempered(model.transform.logit_factor, model.transform, numbers, None)
-    log2_factor = logit_factor * LOG2E
+    log2_factor = tempered(model.transform.logit_factor * LOG2E, model.transform, numbers, None)
     totals = empty(tl.full((numbers.shape[0], _TILES), NEG_INF, tl.float32))
     for start in range(0, model.sets, _TILES):
         tiles = start + tl.arange(0, _TILES)[None, :]
