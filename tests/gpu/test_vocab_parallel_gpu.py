@@ -31,10 +31,12 @@ def test_the_collectives_run_on_nccl_and_in_a_cuda_graph(tmp_path):
     """NCCL takes one rank for each GPU, and one rank makes no collective. So this one is told that it has others."""
     code = """
 import loss_head, torch.distributed as dist
-from loss_head._api import checks as _checks
+from loss_head._api import linear_cross_entropy as _function
 from loss_head._engine import shard as _shard
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-_checks.sharding = lambda vocab, rows, group, split: _shard.Sharding(rows, rows, group.group_name, 1, split)
+_function.sharding_of = lambda rows, device, vocab, group, start, split, reduces: _shard.Sharding(
+    rows, rows, group.group_name, 1, split
+)
 for split in (False, True):
     options = {"vocab_group": dist.group.WORLD, "sequence_parallel": split, "skip_ignored": False}
     buffer = torch.zeros_like(weight)

@@ -94,7 +94,17 @@ def own_part(name, value, rank, size, sequence_parallel):
     return value
 
 
+def unequal_part(name, value, start, stop):
+    return value.detach().narrow(VOCAB_DIMS[name], start, stop - start).requires_grad_(value.requires_grad)
+
+
 def own_inputs(group, inputs, sequence_parallel=False):
+    """An entry "edges" in `inputs` lists where the ranks' unequal slices start and end."""
+    if "edges" in inputs:
+        start, stop = inputs["edges"][group.rank() : group.rank() + 2]
+        others = {name: value for name, value in inputs.items() if name not in ("edges", *VOCAB_DIMS)}
+        slices = {name: unequal_part(name, inputs[name], start, stop) for name in VOCAB_DIMS if name in inputs}
+        return own_inputs(group, others, sequence_parallel) | slices | {"vocab_start": start}
     return {
         name: own_part(name, value.detach(), group.rank(), group.size(), sequence_parallel).requires_grad_(
             value.requires_grad

@@ -9,12 +9,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from .._common.options import LEAST_FACTOR, MOST_FACTOR, Sharding, Transform
+from .._common.options import LEAST_FACTOR, MOST_FACTOR, Transform
 from .._engine.backend import BACKENDS
-from .._engine.groups import name_of
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _INTEGERS = (torch.int32, torch.int64)
@@ -26,9 +24,16 @@ _OUTPUTS = ("entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs"
 _LOG2E = math.log2(math.e)
 
 
+def is_dtensor(value: Any) -> bool:
+    """Asks without importing the class, which is slow, and which a torch without `distributed` lacks."""
+    return hasattr(type(value), "device_mesh")
+
+
 def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None, device: torch.device | None = None) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if is_dtensor(value):
+        raise TypeError(f"{name} may be a DTensor only if the head or the logits are one. Pass {name}.to_local()")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
     if value.is_complex() if dtypes is None else value.dtype not in dtypes:
@@ -179,38 +184,6 @@ def temperatures(value: Any, rows_name: str, rows: Tensor) -> Tensor | None:
         warnings.warn("temperature requires grad, but loss_head gives it no gradient. Detach it", stacklevel=4)
     # A product takes a scalar from the CPU with no sync, which a copy would need.
     return (rows.new_ones(tokens, dtype=torch.float32) * value.detach().float()).reshape(-1)
-
-
-def vocab_size(value: Any, columns: int) -> int:
-    if value is None:
-        return columns
-    if not 1 <= integer("vocab_size", value) <= columns:
-        raise ValueError(f"vocab_size must be between 1 and the head's {columns} columns, got {value}")
-    return int(value)
-
-
-def sharding(vocab: Any, rows: int, group: Any, sequence_parallel: Any) -> Sharding:
-    """`vocab` is the argument `vocab_size`, and `rows` are those of this rank's head."""
-    sequence_parallel = flag("sequence_parallel", sequence_parallel)
-    if group is None and sequence_parallel:
-        raise ValueError("sequence_parallel=True needs a vocab_group, got None")
-    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise TypeError(f"vocab_group must be a process group that this rank belongs to, or None, got {group!r}")
-    ranks = 1 if group is None else group.size()
-    vocab = vocab_size(vocab, rows * ranks)
-    if group is None or ranks == 1:
-        return Sharding(vocab, vocab)
-    return Sharding(vocab, vocab if vocab <= rows else rows, name_of(group), ranks, sequence_parallel)
-
-
-def all_tokens(hidden: Tensor, sharding: Sharding) -> tuple[str, Tensor]:
-    """Returns a name for errors, and a tensor with the shape of all the tokens that labels, masks and results cover."""
-    if not sharding.sequence_parallel:
-        return "hidden", hidden
-    if hidden.ndim < 2:
-        raise ValueError(f"sequence_parallel=True needs hidden of shape [tokens, ..., H], got {list(hidden.shape)}")
-    shape = hidden.shape[0] * sharding.ranks, *hidden.shape[1:]
-    return f"the {sharding.ranks} ranks' hidden, joined along its first dimension,", hidden.new_empty(()).expand(shape)
 
 
 def weight_grad(value: Any, weight: Tensor, is_written: bool) -> Tensor | None:

@@ -71,7 +71,7 @@ def _may_donate(weight: Tensor, head: Tensor, sharding: Sharding) -> bool:
         return False
     if head.dtype != torch.float32:
         return weight.dtype == torch.float32
-    return head.shape[0] == sharding.widest and not has_saved_tensor_hooks()
+    return head.shape[0] <= sharding.room and not has_saved_tensor_hooks()
 
 
 def gemm_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from .._autograd.op import linear_op
 from . import checks as check
+from .dtensors import call_on_shards
 from .linear_call import given_divisor, linear_call
 from .results import CrossEntropy
 from .scores_call import shaped, token_scores
+from .sharding import all_tokens, sharding_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -37,7 +39,9 @@ def linear_cross_entropy(
     memory_budget: float | str | None = None,
     skip_ignored: bool = True,
     vocab_group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
     sequence_parallel: bool = False,
+    reduce_hidden_grad: bool = True,
     weight_grad: Tensor | None = None,
     backend: str = "auto",
 ) -> CrossEntropy:
@@ -54,9 +58,12 @@ def linear_cross_entropy(
 
     The other arguments are those of `linear_logprobs`.
     """
+    if check.is_dtensor(weight):
+        return call_on_shards(linear_cross_entropy, locals())
     check.head(hidden, weight, bias)
-    sharding = check.sharding(vocab_size, weight.shape[0], vocab_group, sequence_parallel)
-    name, rows = check.all_tokens(hidden, sharding)
+    split = vocab_size, vocab_group, vocab_start, sequence_parallel, reduce_hidden_grad
+    sharding = sharding_of(weight.shape[0], weight.device, *split)
+    name, rows = all_tokens(hidden, sharding)
     flat_labels = check.labels(labels, name, rows)
     divisor = given_divisor(num_items_in_batch, check.reduction(reduction), hidden.device)
     weights = _flat_weights(token_weights, labels)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from .._autograd.op import divergence_op
 from .._common.options import Sharding
 from . import checks as check
+from .dtensors import call_on_shards
 from .linear_call import gemm_operands, given_divisor, linear_call
 from .results import Divergence
+from .sharding import all_tokens, sharding_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -38,7 +41,9 @@ def linear_jsd(
     memory_budget: float | str | None = None,
     skip_ignored: bool = True,
     vocab_group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
     sequence_parallel: bool = False,
+    reduce_hidden_grad: bool = True,
     weight_grad: Tensor | None = None,
     backend: str = "auto",
 ) -> Divergence:
@@ -57,12 +62,15 @@ def linear_jsd(
 
     The other arguments are those of `linear_cross_entropy`, and their `teacher_` forms.
     """
+    if check.is_dtensor(weight):
+        return call_on_shards(linear_jsd, locals())
     check.head(hidden, weight, bias)
     check.head(teacher_hidden, teacher_weight, teacher_bias, "teacher_", hidden.device)
     teacher_shape = *hidden.shape[:-1], teacher_hidden.shape[-1]
     check.shape("teacher_hidden", teacher_hidden, teacher_shape, "one row for each row of hidden")
-    sharding = _shared_vocab(vocab_size, weight.shape[0], teacher_weight.shape[0], vocab_group, sequence_parallel)
-    name, rows = check.all_tokens(hidden, sharding)
+    split = vocab_size, vocab_group, vocab_start, sequence_parallel, reduce_hidden_grad
+    sharding = _shared_vocab(weight.shape[0], teacher_weight.shape[0], weight.device, *split)
+    name, rows = all_tokens(hidden, sharding)
     # A scored token gets the label 0, which a divergence never reads, and any other token the ignored label -1.
     labels = None if mask is None else check.mask("mask", mask, name, rows).int() - 1
     divisor = given_divisor(num_items_in_batch, check.reduction(reduction), hidden.device)
@@ -95,8 +103,8 @@ def linear_jsd(
     )
 
 
-def _shared_vocab(vocab_size: Any, rows: int, teacher_rows: int, group: Any, sequence_parallel: Any) -> Sharding:
-    sharding = check.sharding(vocab_size, rows if rows <= teacher_rows else teacher_rows, group, sequence_parallel)
+def _shared_vocab(rows: int, teacher_rows: int, device: torch.device, vocab_size: Any, *split: Any) -> Sharding:
+    sharding = sharding_of(rows if rows <= teacher_rows else teacher_rows, device, vocab_size, *split)
     if rows != teacher_rows and sharding.ranks > 1:
         raise ValueError(
             f"with vocab_group, teacher_weight must have weight's {rows} rows, so that a rank holds the same tokens of "

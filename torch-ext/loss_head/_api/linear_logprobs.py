@@ -10,9 +10,11 @@ from torch import Tensor
 from .._autograd.op import linear_op
 from .._engine.plan import are_many
 from . import checks as check
+from .dtensors import call_on_shards
 from .linear_call import linear_call
 from .results import TokenScores
 from .scores_call import score_request, token_scores
+from .sharding import all_tokens, sharding_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -39,7 +41,9 @@ def linear_logprobs(
     memory_budget: float | str | None = None,
     skip_ignored: bool = True,
     vocab_group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
     sequence_parallel: bool = False,
+    reduce_hidden_grad: bool = True,
     weight_grad: Tensor | None = None,
     backend: str = "auto",
 ) -> TokenScores:
@@ -47,7 +51,7 @@ def linear_logprobs(
 
     Args:
         hidden: `[..., H]` in bf16, fp16 or fp32.
-        weight: `[V, H]`.
+        weight: `[V, H]`. It may be a DTensor if `hidden` is one, or if `vocab_group` shards its rows.
         labels: `[...]` in int32 or int64. They are not shifted. With None, every token gets the other scores.
         bias: `[V]`. It may hold -inf.
         low_rank: `(low_hidden, low_weight)`, `[..., r]` and `[V, r]`, such as LoRA's. Their product is added to the
@@ -68,15 +72,20 @@ def linear_logprobs(
         memory_budget: Bytes of token-by-vocabulary scratch that the call may hold; `math.inf` for no cap. "auto" takes
             what makes the call fastest, up to half of the GPU's free memory.
         skip_ignored: Ignored rows cost no GEMM time, for one host sync. False makes none.
-        vocab_group: The ranks that each hold an equal slice of the vocabulary, in rank order. `weight` and `bias` are
+        vocab_group: The ranks that each hold a slice of the vocabulary, in rank order. `weight` and `bias` are
             this rank's. Labels, ids and `vocab_size` are the whole vocabulary's, and the same on every rank.
+        vocab_start: This rank's first id. Without it the slices must be equal.
         sequence_parallel: `hidden` is this rank's equal slice of its first dimension. Labels and results cover all.
+        reduce_hidden_grad: With False, the gradient of `hidden` is this rank's part, for the caller to sum.
         weight_grad: An FP32 buffer of `weight`'s shape. Backward adds dW to it, unrounded, and returns none.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
+    if check.is_dtensor(weight):
+        return call_on_shards(linear_logprobs, locals())
     check.head(hidden, weight, bias)
-    sharding = check.sharding(vocab_size, weight.shape[0], vocab_group, sequence_parallel)
-    name, rows = check.all_tokens(hidden, sharding)
+    split = vocab_size, vocab_group, vocab_start, sequence_parallel, reduce_hidden_grad
+    sharding = sharding_of(weight.shape[0], weight.device, *split)
+    name, rows = all_tokens(hidden, sharding)
     tensors, fields = score_request(
         *(name, rows, sharding, labels),
         outputs=outputs,

@@ -12,8 +12,10 @@ from .._autograd.op import logits_op
 from .._common.options import Options
 from .._common.records import Inputs
 from . import checks as check
+from .dtensors import call_on_shards
 from .results import TokenScores
 from .scores_call import score_request, token_scores
+from .sharding import sharding_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -35,13 +37,14 @@ def token_logprobs(
     ignore_index: int = -100,
     vocab_size: int | None = None,
     vocab_group: ProcessGroup | None = None,
+    vocab_start: int | None = None,
     sequence_parallel: bool = False,
     backend: str = "auto",
 ) -> TokenScores:
     """Each label's log-probability, and the other scores named in `outputs`, in one pass over the logits.
 
     Args:
-        logits: `[..., V]` in bf16, fp16 or fp32, with any strides.
+        logits: `[..., V]` in bf16, fp16 or fp32, with any strides. It may be a DTensor.
         labels: `[...]` in int32 or int64. They are not shifted. With None, every token gets the other scores.
         outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
         inplace_backward: Backward writes the gradient over `logits`, and can then run only once. It has no effect
@@ -56,13 +59,16 @@ def token_logprobs(
         temperature: Divides them last. A tensor has one for each token, or broadcasts to that, and gets no gradient.
         ignore_index: Rows with this label score 0 and get no gradient, whatever they hold.
         vocab_size: The true vocabulary of padded logits. Later columns leave the softmax and get zero gradient.
-        vocab_group: The ranks that each hold an equal slice of the vocabulary, in rank order. `logits` is this rank's.
+        vocab_group: The ranks that each hold a slice of the vocabulary, in rank order. `logits` is this rank's.
             Labels, ids and `vocab_size` are the whole vocabulary's, and the same on every rank.
+        vocab_start: This rank's first id. Without it the slices must be equal.
         sequence_parallel: Changes nothing here: a rank's logits cover all tokens either way.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
+    if check.is_dtensor(logits):
+        return call_on_shards(token_logprobs, locals())
     check.rows("logits", logits, "V")
-    sharding = check.sharding(vocab_size, logits.shape[-1], vocab_group, sequence_parallel)
+    sharding = sharding_of(logits.shape[-1], logits.device, vocab_size, vocab_group, vocab_start, sequence_parallel)
     tensors, fields = score_request(
         *("logits", logits, sharding, labels),
         outputs=outputs,

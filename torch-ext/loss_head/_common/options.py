@@ -43,13 +43,27 @@ class Transform(NamedTuple):
 
 
 class Sharding(NamedTuple):
-    """How the vocabulary is split. It is the same on every rank."""
+    """How the vocabulary is split. It is the same on every rank, but for `start` and `rows`."""
 
     vocab: int  # The whole head has this many columns, without padding.
-    widest: int  # The first rank has this many of them.
+    widest: int  # The first rank has this many of them, or under `vocab_start` the average rank. Plans follow from it.
     group: str = ""  # An op can take a process group only by its name.
     ranks: int = 1
     sequence_parallel: bool = False
+    reduces_hidden: bool = True  # The ranks sum dX.
+    # Under `vocab_start`, these are this rank's first column and the rows of its head, padding included.
+    start: int | None = None
+    rows: int = 0
+
+    @property
+    def room(self) -> int:
+        """This rank's buffers have this many columns."""
+        return max(self.widest, self.rows)
+
+    def own_span(self, rank: int) -> tuple[int, int]:
+        """Returns this rank's first column and the one after its last. They are equal if it holds only padding."""
+        start, rows = (rank * self.widest, self.widest) if self.start is None else (self.start, self.rows)
+        return min(start, self.vocab), min(start + rows, self.vocab)
 
     @property
     def token_slices(self) -> int:

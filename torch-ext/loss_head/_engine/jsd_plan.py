@@ -94,7 +94,7 @@ def choose_plan(options: Options, total: int) -> Plan:
     )
     early = strategy in (Strategy.FROZEN, Strategy.CHUNKS)
     saved_bytes = saved_buffer_bytes(options, total)
-    return Plan(strategy, rows, options.sharding.widest, projected_rows, early, saved_bytes, workspace_of(budget))
+    return Plan(strategy, rows, options.sharding.room, projected_rows, early, saved_bytes, workspace_of(budget))
 
 
 def saved_buffer_bytes(options: Options, total: int) -> int:
@@ -105,4 +105,4 @@ def saved_buffer_bytes(options: Options, total: int) -> int:
     overflows = 2 * total // (total + _tokens_kept_whole(options) + 1)
     # torch.compile would make a new graph for a size of 0.
     otherwise = 4 * sum(early_gradient_sizes(options, total)) if strategy is Strategy.CHUNKS else 16
-    return (1 - overflows) * total * _row_bytes(options) + overflows * otherwise
+    return (1 - overflows) * total * col_pitch(options.sharding.room) * options.itemsize + overflows * otherwise

@@ -1,6 +1,7 @@
 """Chooses how logprobs and cross entropy are cut into blocks, and what forward leaves for backward.
 
-These are pure functions of options and sizes. They plan for the widest rank, so that all ranks choose one plan.
+These are pure functions of options and sizes. They plan for `Sharding.widest`, so that all ranks cut their tokens
+alike. A wider slice gets wider blocks of whole rows.
 """
 
 from __future__ import annotations
@@ -208,6 +209,7 @@ def choose_plan(options: Options, total: int, scored: int, parallel_tiles: int) 
     if options.top_k:  # The workspace must hold the FP32 logits of one row of tiles.
         entries = min(entries, rows * max(workspace // 4 // min(rows, TILE_ROWS), TILE_COLS))
     cols = _block_cols(rows, options.sharding.widest, entries, parallel_tiles)
+    cols = options.sharding.room if cols >= options.sharding.widest else cols
     return Plan(
         strategy,
         rows,
@@ -222,7 +224,7 @@ def choose_plan(options: Options, total: int, scored: int, parallel_tiles: int) 
 
 def early_gradient_sizes(options: Options, tokens: int) -> tuple[int, ...]:
     """Returns the FP32 elements of the early `Gradients`. All but dX, which lies last, keep the next aligned."""
-    columns = options.sharding.widest
+    columns = options.sharding.room
     sizes = tokens * options.width, round_up(columns * options.width, 64), round_up(columns, 64)
     low_sizes = tokens * options.low_width, columns * options.low_width
     return tuple(size * int(is_wanted) for size, is_wanted in zip((*sizes, *low_sizes), options.grads))
@@ -240,10 +242,11 @@ def saved_buffer_bytes(options: Options, total: int) -> int:
         return 0
     # This is 1 where E does not fit, else 0. A symbolic minimum would become a guard when a cached graph is loaded.
     overflows = 2 * total // (total + _tokens_kept_whole(options) + 1)
-    whole = total * col_pitch(options.sharding.widest) * options.itemsize
+    pitch = col_pitch(options.sharding.room)
+    whole = total * pitch * options.itemsize
     otherwise = (
         4 * sum(early_gradient_sizes(options, total))
         if _may_chunk(options)
-        else _entries(options, strategy) * options.itemsize
+        else _entries(options, strategy) * pitch // col_pitch(options.sharding.widest) * options.itemsize
     )
     return (1 - overflows) * whole + overflows * otherwise

@@ -17,20 +17,28 @@ from .._common.options import Sharding
 from .._common.tiling import token_pitch
 from .._common.token_stats import ELSEWHERE, IGNORED, NO_COLUMN, Stat, Wanted
 from .groups import collective, group_named
-from .signature import reject_differences
+from .signature import SHARED, leaves_gaps, reject_differences, reject_gaps
+
+
+def total_rows(rows: int, group: dist.ProcessGroup, device: torch.device) -> int:
+    """Returns the sum of the ranks' `rows`. The host waits for it."""
+    total = torch.full((1,), rows, dtype=torch.int64, device=device)
+    dist.all_reduce(total, group=group)
+    return int(total)
 
 
 class Shard:
     """Steps that index this rank's head take `own_targets`. Steps that make scores take the whole head's targets."""
 
     def __init__(self, sharding: Sharding) -> None:
-        self.vocab, self.widest, name, self.ranks, self.sequence_parallel = sharding
+        self.vocab, self.widest, name, self.ranks, self.sequence_parallel, reduces_hidden, start, _ = sharding
         self._group = group_named(name) if name else None
         self.is_whole = self._group is None
-        self.sums_hidden = not self.is_whole
-        self._first = 0 if self._group is None else self._group.rank() * self.widest
-        # A rank that holds only padding has no columns.
-        self.columns = max(min(self.vocab - self._first, self.widest), 0)
+        self.sums_hidden = reduces_hidden and not self.is_whole
+        self._first, stop = (0, self.vocab) if self._group is None else sharding.own_span(self._group.rank())
+        self.columns = stop - self._first
+        self._has_start = start is not None
+        self._stops: Tensor | None = None  # Under `vocab_start`, a message brings the end of each rank's columns.
 
     def own_targets(self, targets: Tensor) -> Tensor:
         if self.is_whole:
@@ -63,7 +71,13 @@ class Shard:
         signatures, parts = stacked[:, : len(signature)].view(torch.int32), stacked[:, len(signature) :]
         if stacked.is_cpu:
             reject_differences(signatures)
-        return parts.masked_fill_((signatures != signature).any(), torch.nan).unflatten(1, totals.shape)
+        is_wrong = (signatures[:, :SHARED] != signature[:SHARED]).any()
+        if self._has_start:
+            starts, self._stops = signatures[:, SHARED], signatures[:, SHARED + 1]
+            if stacked.is_cpu:
+                reject_gaps(starts, self._stops, self.vocab)
+            is_wrong |= leaves_gaps(starts, self._stops, self.vocab)
+        return parts.masked_fill_(is_wrong, torch.nan).unflatten(1, totals.shape)
 
     def join(self, backend: Backend, scored: Scored, room: int, wanted: Wanted, signature: Tensor) -> None:
         """Turns this rank's totals into the whole head's. The message has space for `room` tokens, active or not."""
@@ -72,7 +86,12 @@ class Shard:
         own[:, : len(targets)] = token_stats[: Stat.EXP_OFFSET]
         parts = self.stack_totals(own, signature)
         if len(targets):
-            backend.join(parts, token_stats, transform, wanted, targets // self.widest)
+            backend.join(parts, token_stats, transform, wanted, self._owners(targets))
+
+    def _owners(self, targets: Tensor) -> Tensor:
+        if self._stops is None:
+            return targets // self.widest
+        return (targets[:, None] >= self._stops[:-1]).sum(1, dtype=torch.int32)
 
     def add_up(self, values: Tensor) -> None:
         """Sums `values` over the ranks, in place."""
@@ -99,7 +118,7 @@ class Shard:
     def start_sum(self, partial: Tensor) -> Callable[[], Tensor]:
         """Sums `[tokens, H]` over the ranks, in the background. The returned function waits for this rank's tokens."""
         total = partial.new_empty(len(partial) // self.ranks, partial.shape[1]) if self.sequence_parallel else partial
-        if self.is_whole or partial.numel() == 0:
+        if not self.sums_hidden or partial.numel() == 0:
             return lambda: total
         if self.sequence_parallel:
             scatter = collective(self._group, "reduce_scatter_single", "reduce_scatter_tensor")

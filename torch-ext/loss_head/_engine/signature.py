@@ -12,7 +12,8 @@ from .._common.options import Options
 from .._common.records import Inputs
 from .selected import token_ids
 
-# The first entries are these. The rest are zeros, which keep the totals behind them aligned.
+# The first SHARED entries are the same on every rank, and start with these. Under `vocab_start`, the next two are the
+# span of the rank's columns. The rest are zeros, which keep the totals behind them aligned.
 _ENTRIES = (
     "their numbers of columns",
     "their numbers of tokens, ids or temperatures",
@@ -22,7 +23,7 @@ _ENTRIES = (
     "labels or mask",
     "num_items_in_batch",
 )
-_LENGTH = 16
+SHARED, _LENGTH = 8, 16
 _ODD_MULTIPLIER = 0x2545F491
 
 
@@ -35,7 +36,8 @@ def _digest(value: object) -> int:
 def _known_entries(options: Options, sizes: tuple[int, ...], cuts: tuple[int, ...]) -> tuple[int, ...]:
     """Ranks may differ in the fields that are blanked here. What chooses the plan matters only through `cuts`."""
     sharding, grads = options.sharding, options.grads
-    shared = options._replace(sharding=sharding._replace(group=""), backend="", inplace_backward=False)
+    common = sharding._replace(group="", start=None if sharding.start is None else 0, rows=0)
+    shared = options._replace(sharding=common, backend="", inplace_backward=False)
     shared = shared._replace(budget=None, donates=False, entropy_grad=False)
     return sharding.widest, *map(_digest, (sizes, grads, cuts, shared))
 
@@ -54,7 +56,21 @@ def new_signature(
     torch.sum(mixed.square().bitwise_xor_(mixed), 0, dtype=torch.int32, out=signature[len(known)])
     if inputs.divisor is not None:
         signature.view(torch.float32)[len(known) + 1].fill_(inputs.divisor)
+    if options.sharding.start is not None:
+        start, stop = options.sharding.own_span(0)
+        signature.view(torch.int64)[SHARED // 2].fill_(stop << 32 | start)
     return signature
+
+
+def leaves_gaps(starts: Tensor, stops: Tensor, vocab: int) -> Tensor:
+    """Whether the ranks' spans fail to cover the vocabulary once, in rank order."""
+    return (torch.nn.functional.pad(starts, (0, 1), value=vocab) != torch.nn.functional.pad(stops, (1, 0))).any()
+
+
+def reject_gaps(starts: Tensor, stops: Tensor, vocab: int) -> None:
+    if leaves_gaps(starts, stops, vocab):
+        spans = ", ".join(f"{start} to {stop}" for start, stop in zip(starts.tolist(), stops.tolist()))
+        raise ValueError(f"vocab_start must make the ranks' slices cover 0 to {vocab} in rank order, got {spans}")
 
 
 def reject_differences(signatures: Tensor) -> None:
@@ -64,7 +80,8 @@ def reject_differences(signatures: Tensor) -> None:
         if other[0] != first[0]:
             raise ValueError(
                 f"the ranks of vocab_group must hold equal slices of one vocabulary, but they have "
-                f"{[row[0] for row in rows]} columns. Pad the head, and pass the same vocab_size on every rank"
+                f"{[row[0] for row in rows]} columns. Pass vocab_start or pad the head, and pass every rank the "
+                "same vocab_size"
             )
         for name, ours, theirs in zip(_ENTRIES, first, other):
             if ours != theirs:

@@ -48,7 +48,8 @@ def reject_invalid(options: Options, inputs: Inputs) -> None:
     checks = [(name, ids, _outside(ids, vocab) & scored[:, None], "-1") for name, ids in token_ids(inputs).items()]
     checks.append(("labels", labels, ((labels < 0) | (labels >= vocab)) & scored, f"ignore_index ({ignore_index})"))
     ranks = options.sharding.ranks
-    split = f". All {ranks} ranks of vocab_group must hold slices of the same size" if ranks > 1 else ""
+    split = f". All {ranks} ranks of vocab_group must hold slices of the same size, or pass vocab_start"
+    split = split if ranks > 1 and options.sharding.start is None else ""
     for name, values, wrong, padding in checks:
         _reject(name, f"be in [0, {vocab}) or equal {padding}", values, wrong, split)
 

@@ -1,0 +1,189 @@
+"""DTensors on real meshes over gloo, against the oracle on whole tensors."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import loss_head
+from harness import (
+    DEVICE,
+    FP32,
+    assert_fields,
+    assert_gradients,
+    expect,
+    gradients,
+    head,
+    keywords,
+    logits,
+    low_rank,
+    pair,
+    randn,
+    relative_error,
+    token_ids,
+)
+from ranks import VOCAB_DIMS, logged_collectives
+
+LOGITS, LOGPROBS, CE, JSD = NAMES = "token_logprobs", "linear_logprobs", "linear_cross_entropy", "linear_jsd"
+R, S = Replicate(), Shard
+TOKENS, VOCAB = (3, 6), 63
+# Each is the mesh's shape, then the placements of the hidden states, the head and the labels. None is a plain tensor.
+LAYOUTS = {
+    "tp": ((4,), [R], [S(0)], None),
+    "tp with plain hidden states": ((4,), None, [S(0)], None),
+    "dp by tp": ((2, 2), [S(0), R], [R, S(0)], [S(0), R]),
+    "dp by sequence-parallel tp": ((2, 2), [S(0), S(1)], [R, S(0)], [S(0), R]),
+    "a head sharded over dp too": ((2, 2), [S(0), R], [S(0), S(0)], [R, R]),
+    "dp alone": ((2, 2), [S(0), S(1)], [S(0), R], [S(0), S(1)]),
+}
+NAMES_ITS_GROUP = ("tp with plain hidden states", "dp by sequence-parallel tp")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    """A mesh of GPUs needs one for each rank."""
+    monkeypatch.setattr("harness.DEVICE", torch.device("cpu"))
+
+
+@functools.cache
+def mesh_of(shape):
+    return init_device_mesh("cpu", shape)
+
+
+def placed(value, mesh, placements):
+    if placements is None or not torch.is_tensor(value):
+        return value
+    return distribute_tensor(value.detach(), mesh, placements).requires_grad_(value.requires_grad)
+
+
+def distributed(layout, inputs):
+    shape, states, heads, tokens = LAYOUTS[layout]
+    mesh, result = mesh_of(shape), {}
+    for name, value in inputs.items():
+        placements = heads if name in VOCAB_DIMS else states if name.endswith("hidden") else tokens
+        if name == "logits":
+            placements = [
+                S(2) if own == S(0) and dim == mesh.ndim - 1 else other
+                for dim, (own, other) in enumerate(zip(heads, states or [R]))
+            ]
+        result[name] = placed(value, mesh, placements)
+    return result | ({"vocab_group": mesh.get_group(mesh.ndim - 1)} if layout in NAMES_ITS_GROUP else {})
+
+
+def whole(value):
+    if dataclasses.is_dataclass(value):
+        return type(value)(**{name: whole(field) for name, field in vars(value).items()})
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def run(_, layout, name, inputs, upstream, options, compiles=False):
+    inputs, function = distributed(layout, inputs), getattr(loss_head, name)
+    if compiles:
+        torch.compiler.reset()
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    result = function(**keywords(inputs), **options)
+    lead = next(inputs[key] for key in ("labels", "mask", "hidden") if inputs.get(key) is not None)
+    assert isinstance(result.entropy, DTensor) == isinstance(lead, DTensor)
+    grads = gradients(whole(result), upstream, inputs)
+    assert {key: type(grad) for key, grad in grads.items()} == {key: type(inputs[key]) for key in grads}
+    return whole(result), {key: whole(grad) for key, grad in grads.items()}
+
+
+def compare(ranks, layout, name, inputs, differentiate, compiles=False, **options):
+    shapes = expect(name, inputs, {}, **options)[0]
+    upstream = {key: randn(*getattr(shapes, key).shape) for key in differentiate}
+    expected, expected_gradients = expect(name, inputs, upstream, **options)
+    for result, grads in ranks.run(4, run, layout, name, inputs, upstream, {"backend": "torch"} | options, compiles):
+        assert_fields(result, expected)
+        assert_gradients(grads, expected_gradients, inputs)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", NAMES)
+def test_every_function(ranks, layout, name):
+    if name == LOGITS:
+        inputs = logits(TOKENS, VOCAB, FP32)
+    else:
+        inputs = (pair if name == JSD else head)(TOKENS, 8, VOCAB, FP32, bias=True, ignored=0.3)
+        inputs |= low_rank(inputs)
+    inputs["temperature"] = 0.5 + torch.rand(TOKENS)
+    if name in (CE, JSD):
+        compare(ranks, layout, name, inputs, ["loss"])
+    else:
+        inputs["ids"] = token_ids(TOKENS, 3, VOCAB)
+        compare(ranks, layout, name, inputs, ["logprobs", "entropy", "id_logprobs", "top_logprobs"], top_k=2)
+
+
+@pytest.mark.parametrize("options", [{"reduction": "sum"}, {"reduction": "none"}, {"num_items_in_batch": 7}], ids=str)
+def test_a_loss_covers_the_tokens_of_the_whole_mesh(ranks, options):
+    compare(ranks, "dp by tp", CE, head(TOKENS, 8, 64, FP32, ignored=0.3), ["loss"], vocab_size=64, **options)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="Triton runs on the CPU only where there is no GPU")
+def test_on_triton_with_padding_and_one_rank_that_scores_nothing(ranks):
+    pytest.importorskip("triton")
+    inputs = head(TOKENS, 8, VOCAB, FP32)
+    inputs["labels"] %= 50
+    inputs["labels"][2] = -100
+    compare(ranks, "dp by tp", CE, inputs, ["loss"], backend="triton", vocab_size=50)
+
+
+def test_compiled(ranks):
+    compare(ranks, "dp by tp", CE, head((4, 6), 8, VOCAB, FP32, ignored=0.3), ["loss"], compiles=True)
+
+
+def placements_of(_, inputs, reduces):
+    inputs = distributed("dp by tp", inputs)
+    with logged_collectives(log := []):
+        loss = loss_head.linear_cross_entropy(**inputs, reduce_hidden_grad=reduces, backend="torch").loss
+        grads = torch.autograd.grad(loss, [inputs["hidden"], inputs["weight"]])
+    return [list(value.placements) for value in (loss, *grads)], [kind for kind, _ in log], whole(grads[0])
+
+
+@pytest.mark.parametrize("reduces", [True, False])
+def test_gradients_come_back_partial_where_they_are(ranks, reduces):
+    inputs = head(TOKENS, 8, VOCAB, FP32)
+    expected = expect(CE, inputs, {"loss": torch.ones(())})[1]["hidden"]
+    for placements, collectives, grad in ranks.run(4, placements_of, inputs, reduces):
+        assert placements == [[Partial(), R], [S(0), R if reduces else Partial()], [Partial(), S(0)]]
+        assert collectives == ["all_gather", "all_reduce"][: 1 + reduces]
+        assert relative_error(grad, expected) < 3e-5
+
+
+def added_to_a_buffer(_, inputs):
+    inputs = distributed("tp", inputs)
+    buffer = torch.zeros_like(inputs["weight"])
+    loss_head.linear_cross_entropy(**inputs, weight_grad=buffer, backend="torch").loss.backward()
+    return whole(buffer)
+
+
+def test_weight_grad(ranks):
+    inputs = head(TOKENS, 8, VOCAB, FP32)
+    expected = expect(CE, inputs, {"loss": torch.ones(())})[1]["weight"]
+    assert all(relative_error(buffer, expected) < 3e-5 for buffer in ranks.run(4, added_to_a_buffer, inputs))
+
+
+def refusals(_, plain):
+    inputs, mesh = distributed("dp by tp", plain), mesh_of((2, 2))
+    for changes, error, message in [
+        ({"hidden": plain["hidden"]}, ValueError, r"vocab_group, or make hidden a DTensor.*weight\.full_tensor\(\)"),
+        ({"hidden": plain["hidden"], "vocab_group": mesh.get_group(1)}, ValueError, "unclear which ranks"),
+        ({"weight": plain["weight"]}, TypeError, "hidden may be a DTensor only if the head"),
+        ({"vocab_group": mesh.get_group(0)}, ValueError, "vocab_group must be a dimension of"),
+        ({"vocab_start": 0}, ValueError, "vocab_start must be None"),
+        ({"vocab_size": 64}, ValueError, "63 columns, got 64"),
+        ({"sequence_parallel": True}, ValueError, "sequence_parallel must be False"),
+        ({"labels": placed(plain["labels"], mesh_of((4,)), [R])}, ValueError, "labels must be on"),
+        ({"labels": placed(plain["labels"][:2], mesh, [R, R])}, ValueError, r"labels must have shape \[3, 6\]"),
+        ({"weight_grad": torch.zeros_like(inputs["weight"])}, ValueError, "weight_grad must be placed as dW"),
+        (distributed("tp", head(TOKENS, 8, 3, FP32)), ValueError, "leave the last rank none"),
+    ]:
+        with pytest.raises(error, match=message):
+            loss_head.linear_cross_entropy(**inputs | changes)
+
+
+def test_what_is_unclear_is_refused(ranks):
+    ranks.run(4, refusals, head(TOKENS, 8, VOCAB, FP32))

@@ -1,0 +1,72 @@
+"""Calls a public function on the local shards of DTensors. Autograd turns their gradients back into DTensors.
+
+Each dimension of the mesh splits the vocabulary, splits the tokens, or repeats the call. An input that is placed
+otherwise is redistributed first. A plain tensor beside DTensors counts as this rank's shard.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks as check
+from .checks import is_dtensor
+from .mesh import Layout, layout_of
+from .results import TokenScores
+
+_STATES = "hidden", "teacher_hidden"
+_HEADS = "weight", "bias", "teacher_weight", "teacher_bias"
+_PER_TOKEN = "labels", "mask", "ids", "support", "use_support", "token_weights"
+
+
+def call_on_shards(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """`arguments` are all those of `function`, by name."""
+    layout = layout_of(arguments)
+    local = {name: _local(layout, name, value) for name, value in arguments.items()}
+    if check.flag("inplace_backward", local.get("inplace_backward", False)):
+        local["inplace_backward"] = False  # Autograd cannot see that a write to a shard has changed its DTensor.
+    result = function(**{**local, **layout.split})
+    given = [arguments[name] for name in ("labels", "mask", "hidden", "logits") if arguments.get(name) is not None]
+    return _distributed(layout, result, arguments) if is_dtensor(given[0]) else result
+
+
+def _local(layout: Layout, name: str, value: Any) -> Any:
+    if name == "low_rank" and isinstance(value, (tuple, list)) and len(value) == 2:
+        return layout.states("low_rank", value[0]), layout.head("low_rank", value[1])
+    if not is_dtensor(value):
+        return value
+    if name in _STATES:
+        return layout.states(name, value)
+    if name in _HEADS:
+        return layout.head(name, value)
+    if name in _PER_TOKEN:
+        return layout.per_token(name, value)
+    if name == "temperature":
+        return layout.per_token(name, value.expand(layout.tokens))
+    if name == "logits":
+        return layout.logits(value)
+    return layout.weight_grad(value) if name == "weight_grad" else value.full_tensor()
+
+
+def _distributed(layout: Layout, result: Any, arguments: dict[str, Any]) -> Any:
+    """Returns the result of all the mesh's tokens. Its means and sums are Partial where tokens are split."""
+    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    if isinstance(result, TokenScores):
+        return TokenScores(**{name: None if own is None else layout.scores(own) for name, own in fields.items()})
+    reduction, own_count = arguments["reduction"], fields.pop("num_tokens")
+    count = layout.total(own_count)
+    share = own_count / count.to_local().clamp_min(1)
+    is_summed = reduction == "sum" or arguments["num_items_in_batch"] is not None
+
+    def distributed(name: str, own: Tensor) -> Any:
+        if name == "per_token":
+            return _distributed(layout, own, arguments)
+        if reduction == "none":
+            return layout.scores(own)
+        return layout.partial(own if name == "loss" and is_summed else own * share.to(torch.float32))
+
+    return type(result)(**{name: distributed(name, own) for name, own in fields.items()}, num_tokens=count)

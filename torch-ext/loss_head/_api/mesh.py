@@ -1,0 +1,131 @@
+"""Works out which dimensions of a DTensor's mesh split a call's vocabulary and its tokens, and takes local shards."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import checks as check
+from .checks import is_dtensor
+from .sharding import check_group, vocab_size_within
+
+
+def _sharded_dim(value: Any, mesh_dim: int) -> int | None:
+    dim = getattr(value.placements[mesh_dim], "dim", None)
+    return None if dim is None else dim % value.ndim
+
+
+def _splits_tokens(rows: Any, mesh_dim: int) -> bool:
+    return is_dtensor(rows) and _sharded_dim(rows, mesh_dim) not in (None, rows.ndim - 1)
+
+
+class Layout:
+    """`split` has the keywords that tell the local call how the vocabulary is split."""
+
+    def __init__(self, mesh: Any, rows: Any, vocab_dim: int | None, reduces: bool, split: dict[str, Any]) -> None:
+        from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+        self._mesh, self._dtensor, self.tokens, self.split = mesh, DTensor, rows.shape[:-1], split
+        token_dims = [dim for dim in range(mesh.ndim) if dim != vocab_dim and _splits_tokens(rows, dim)]
+
+        def placements(of_vocab: Any, of_tokens: Any = None) -> list[Any]:
+            """Where the tokens are split, `of_tokens` defaults to the placement of `rows`."""
+            tokens = {dim: rows.placements[dim] if of_tokens is None else of_tokens for dim in token_dims}
+            return [of_vocab if dim == vocab_dim else tokens.get(dim, Replicate()) for dim in range(mesh.ndim)]
+
+        self._tokens, self._logits = placements(Replicate()), placements(Shard(rows.ndim - 1))
+        self._states_grad = placements(Replicate() if reduces else Partial())
+        self._head, self._head_grad = placements(Shard(0), Replicate()), placements(Shard(0), Partial())
+        self._sums, self._whole = placements(Replicate(), Partial()), placements(Replicate(), Replicate())
+
+    def _shard(self, name: str, value: Any, placements: list[Any], grad_placements: list[Any] | None = None) -> Any:
+        if not is_dtensor(value):
+            return value
+        if value.device_mesh != self._mesh:
+            raise ValueError(f"{name} must be on {self._mesh} with the other DTensors, got {value.device_mesh}")
+        if list(value.placements) != placements:
+            value = value.redistribute(self._mesh, placements)
+        return value.to_local(grad_placements=grad_placements)
+
+    def states(self, name: str, value: Any) -> Any:
+        return self._shard(name, value, self._tokens, self._states_grad)
+
+    def head(self, name: str, value: Any) -> Any:
+        return self._shard(name, value, self._head, self._head_grad)
+
+    def per_token(self, name: str, value: Any) -> Any:
+        check.shape(name, value, (*self.tokens, *value.shape[len(self.tokens) :]), "which starts with the tokens'")
+        return self._shard(name, value, self._tokens)
+
+    def logits(self, value: Any) -> Any:
+        return self._shard("logits", value, self._logits)
+
+    def weight_grad(self, value: Any) -> Any:
+        """Backward adds to the buffer where it lies, so it cannot be redistributed."""
+        if list(value.placements) != self._head_grad:
+            raise ValueError(f"weight_grad must be placed as dW is, {self._head_grad}, got {list(value.placements)}")
+        return self._shard("weight_grad", value, self._head_grad)
+
+    def scores(self, own: Tensor) -> Any:
+        shape = (*self.tokens, *own.shape[len(self.tokens) :])
+        stride = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+        return self._dtensor.from_local(own, self._mesh, self._tokens, shape=torch.Size(shape), stride=stride)
+
+    def partial(self, own: Tensor) -> Any:
+        return self._dtensor.from_local(own, self._mesh, self._sums)
+
+    def total(self, own: Tensor) -> Any:
+        return self.partial(own).redistribute(self._mesh, self._whole)
+
+
+def layout_of(arguments: dict[str, Any]) -> Layout:
+    """`arguments` are those of a public function whose `weight` or `logits` is a DTensor."""
+    name, rows_name = ("logits", "logits") if "logits" in arguments else ("weight", "hidden")
+    head, rows, group = arguments[name], arguments[rows_name], arguments["vocab_group"]
+    mesh, columns_dim = head.device_mesh, head.ndim - 1 if name == "logits" else 0
+    check_group(group)
+    if arguments["vocab_start"] is not None:
+        raise ValueError(f"vocab_start must be None where {name} is a DTensor, whose placements imply it")
+    if is_dtensor(rows) and arguments["sequence_parallel"]:
+        raise ValueError(f"sequence_parallel must be False where {rows_name} is a DTensor, whose placements imply it")
+    if not is_dtensor(rows):
+        check.rows(rows_name, rows, "H")
+        if group is None or group.size() < mesh.size():
+            raise ValueError(
+                "weight is a DTensor and hidden is not, so it is unclear which ranks hold the same tokens: FSDP2's do "
+                "not. For a split vocabulary, pass the ranks of weight's whole mesh as vocab_group, or make hidden a "
+                "DTensor. For FSDP2's shard, pass weight.full_tensor(), or call this inside the head's own forward"
+            )
+
+    dims = [dim for dim in range(mesh.ndim) if _sharded_dim(head, dim) == columns_dim]
+    if group is None:
+        dims = [dim for dim in dims if not _splits_tokens(rows, dim)]
+    else:
+        ranks = dist.get_process_group_ranks(group)
+        dims = [dim for dim in dims if dist.get_process_group_ranks(mesh.get_group(dim)) == ranks]
+        if not dims:
+            raise ValueError(
+                f"vocab_group must be a dimension of {mesh} that shards the vocabulary of {name}, whose placements "
+                f"are {list(head.placements)}, got the ranks {ranks}"
+            )
+    reduces = check.flag("reduce_hidden_grad", arguments.get("reduce_hidden_grad", True))
+    if not dims:
+        return Layout(mesh, rows, None, reduces, {})
+    split = _split(mesh, dims[-1], head.shape[columns_dim], arguments["vocab_size"])
+    return Layout(mesh, rows, dims[-1], reduces, split)
+
+
+def _split(mesh: Any, dim: int, columns: int, vocab_size: Any) -> dict[str, Any]:
+    """A DTensor is cut as `torch.chunk` cuts, so its last slice may be shorter."""
+    ranks, group = mesh.size(dim), mesh.get_group(dim)
+    widest = (columns + ranks - 1) // ranks
+    if columns == widest * ranks:
+        return {"vocab_group": group}
+    if columns <= widest * (ranks - 1):
+        raise ValueError(f"each of {ranks} ranks needs a row of the head, but its {columns} leave the last rank none")
+    vocab_size = vocab_size_within(vocab_size, columns)
+    return {"vocab_group": group, "vocab_start": mesh.get_local_rank(dim) * widest, "vocab_size": vocab_size}
