@@ -125,6 +125,34 @@ def test_the_snapshot_says_that_it_lacks_a_way_to_plan(snapshot, option):
 
 
 @pytest.mark.usefixtures("default_backend")
+@pytest.mark.parametrize(
+    ("option", "feature"),
+    [
+        ({"top_k": 2}, "top_k"),
+        ({"use_support": tensor([1] * 150)}, "use_support"),
+        ({"low_rank": (randn(150, 2), randn(400, 2))}, "low_rank"),
+        ({"vocab_start": 0}, "vocab_start"),
+        ({"reduce_hidden_grad": False}, "reduce_hidden_grad=False"),
+        ({"temperature": tensor(0.5)}, "a tensor as temperature"),
+        ({"labels": None}, "labels=None without ids"),
+    ],
+)
+def test_the_snapshot_names_a_feature_that_it_lacks(snapshot, option, feature):
+    with pytest.raises(LoadError, match=f"{REVISION} are too old for {feature}"):
+        load(snapshot=snapshot, warm_up=False).kernels.linear_logprobs(**head() | option)
+
+
+@pytest.mark.usefixtures("default_backend")
+def test_the_snapshot_takes_newer_defaults_and_integer_masks_but_warms_up_no_newer_feature(snapshot):
+    loaded, inputs = load(snapshot=snapshot, warm_up=False), pair(ignored=0.3)
+    newer = {"mask": inputs["mask"].long(), "low_rank": None, "vocab_start": None, "reduce_hidden_grad": True}
+    assert same_bits(loaded.kernels.linear_jsd(**inputs | newer).loss, loaded.kernels.linear_jsd(**inputs).loss)
+    for name in ("top_k", "low_rank"):
+        with pytest.raises(LoadError, match=f"too old for {name}"):
+            loaded.warm_up(8, 40, **{name: 4})
+
+
+@pytest.mark.usefixtures("default_backend")
 @pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
 def test_the_snapshot_serves_an_entropy_bonus_and_warns_once_of_auto(snapshot, tmp_path):
     import tiny

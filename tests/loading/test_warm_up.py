@@ -167,6 +167,13 @@ def test_warm_up_leaves_nothing_to_compile(tmp_path):
     assert min(stages["warm-up"] for stages in report.values()) > 0
 
 
+@pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
+def test_temperatures_the_top_k_and_a_low_rank_agree_with_the_torch_backend():
+    loaded, options = load(warm_up=False), {"support": 3, "use_support": True, "top_k": 3, "low_rank": 2}
+    loaded.warm_up(**SMALL, functions=["linear_logprobs"], frozen=True, temperature=torch.ones(7), **options)
+    assert loaded.backend == "triton"
+
+
 def test_a_stale_cache_file_and_a_full_gpu_are_not_tritons_faults(monkeypatch):
     from loss_head import _triton
 
@@ -187,6 +194,8 @@ def test_a_stale_cache_file_and_a_full_gpu_are_not_tritons_faults(monkeypatch):
     [
         ({"hidden_size": 0}, ValueError, "hidden_size must be at least 1, got 0"),
         ({"hidden_size": 10**400}, ValueError, "hidden_size must be at most"),
+        ({"top_k": 5000}, ValueError, "top_k must be None, or between 1 and"),
+        ({"use_support": True}, ValueError, "use_support=True needs the width of a support"),
         ({"ids": -(10**5000)}, ValueError, "ids must be at least 0"),
         ({"support": 10**400}, ValueError, "support must be at most"),
         ({"ignore_index": 10**400}, ValueError, "ignore_index"),

@@ -34,6 +34,14 @@ MODELS = {
     "lora": ((64, 2050, torch.bfloat16), {"frozen": True, "ids": 4, "differentiate": ["entropy"]}, {}, {}, {}, {}),
     "cramped": ((64, 4099, torch.bfloat16), {"memory_budget": 300_000}, {}, {}, {}, {"beta": 0.0}),
     "sampled": ((32, 200, torch.float32), {"support": 40, "teacher_bias": True}, {}, {}, {"label_smoothing": 0.1}, {}),
+    "adapted": (
+        (64, 2048, torch.bfloat16),
+        {"frozen": True, "support": 8, "use_support": True, "low_rank": 8, "low_rank_dtype": torch.float32},
+        {"temperature": torch.ones(())},
+        {"top_k": 5},
+        {},
+        {},
+    ),
 }
 
 
@@ -47,6 +55,7 @@ def take_steps(kernels, sizes, model, common, scores, cross_entropy, jsd, tokens
     def finish(result, field):
         if trains:
             also = [*model.get("differentiate", ()), *["id_logprobs"] * ("ids" in model and tokens % 2)]
+            also += ["top_logprobs"] * ("top_k" in scores and tokens % 2)
             sum(getattr(result, name).sum() for name in [field, *also * (field == "logprobs")]).backward()
 
     learns, teacher_width = not model.get("frozen"), model.get("teacher_hidden_size", width)
@@ -58,6 +67,10 @@ def take_steps(kernels, sizes, model, common, scores, cross_entropy, jsd, tokens
     linear = common | {"bias": draw(rows, learns=learns) if model.get("bias") else None, "memory_budget": budget}
     selected = [name for name in ("ids", "support") if name in model]
     scores = scores | {name: torch.randint(vocab, (1, tokens, model[name]), device=DEVICE) for name in selected}
+    if "low_rank" in model:
+        shapes = (1, tokens, model["low_rank"]), (rows, model["low_rank"])
+        linear["low_rank"] = [draw(*shape, dtype=model["low_rank_dtype"], learns=True) for shape in shapes]
+        scores["use_support"] = labels % 2
     jsd = jsd | {"mask": None if tokens == 17 else labels >= 0}
     jsd["teacher_bias"] = draw(rows) if model.get("teacher_bias") else None
 

@@ -67,6 +67,8 @@ def _option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not (name.isidentifier() and equals):
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    if (name, value) == ("temperature", "tensor"):
+        return name, torch.ones(())
     if value in _DTYPES:
         return name, getattr(torch, value)
     try:

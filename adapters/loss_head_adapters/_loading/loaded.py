@@ -15,6 +15,7 @@ from .._common.functions import FUNCTIONS
 from .._warmup.rehearsal import Model, rehearsal_for, self_check
 from .._warmup.warm_up import check_options, triton_fault
 from .builds import Found, Source
+from .older_kernels import for_older_kernels, newer_feature
 
 
 class Kernels:
@@ -25,8 +26,18 @@ class Kernels:
 
     def __init__(self, module: ModuleType, owner: Loaded) -> None:
         self._module, self._owner, self._auto = module, owner, "torch"
-        # The revision that added this keyword also added `memory_budget="auto"`.
-        self._takes_hints = "differentiate" in (getattr(module.linear_logprobs, "__kwdefaults__", None) or ())
+        keywords = getattr(module.linear_logprobs, "__kwdefaults__", None) or ()
+        # The revision that added the first keyword also added `memory_budget="auto"`, and the second stands for all
+        # that `newer_feature` names.
+        self._takes_hints, self._takes_top_k = "differentiate" in keywords, "top_k" in keywords
+
+    def _served(self, args: tuple[Any, ...], options: dict[str, Any], labels_at: int | None = None) -> dict[str, Any]:
+        """Returns the options in a form that these kernels take, or raises if the call needs newer ones."""
+        if self._takes_top_k:
+            return options
+        if (feature := newer_feature(args, options, labels_at)) is not None:
+            self._owner._refuse(feature)
+        return for_older_kernels(options)
 
     def _understood(self, options: dict[str, Any]) -> dict[str, Any]:
         """Leaves out what these kernels are too old for, and says so. Both options only choose a call's plan."""
@@ -44,16 +55,20 @@ class Kernels:
         return self._auto if name == "auto" else name
 
     def token_logprobs(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
+        options = self._served(args, options, labels_at=1)
         return self._module.token_logprobs(*args, backend=self._backend(backend), **options)
 
     def linear_logprobs(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        return self._module.linear_logprobs(*args, backend=self._backend(backend), **self._understood(options))
+        options = self._understood(self._served(args, options, labels_at=2))
+        return self._module.linear_logprobs(*args, backend=self._backend(backend), **options)
 
     def linear_cross_entropy(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        return self._module.linear_cross_entropy(*args, backend=self._backend(backend), **self._understood(options))
+        options = self._understood(self._served(args, options))
+        return self._module.linear_cross_entropy(*args, backend=self._backend(backend), **options)
 
     def linear_jsd(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        return self._module.linear_jsd(*args, backend=self._backend(backend), **self._understood(options))
+        options = self._understood(self._served(args, options))
+        return self._module.linear_jsd(*args, backend=self._backend(backend), **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner, "kernels")
@@ -111,6 +126,9 @@ class Loaded:
         teacher_bias: bool = False,
         ids: int = 0,
         support: int = 0,
+        use_support: bool = False,
+        low_rank: int = 0,
+        low_rank_dtype: torch.dtype | None = None,
         differentiate: Iterable[str] = (),
         **options: Any,
     ) -> None:
@@ -127,9 +145,12 @@ class Loaded:
             teacher_bias: Whether the teacher's head has a bias.
             ids: How many `ids` a token will have.
             support: The width of `support`.
+            use_support: Whether the calls will have a `use_support`.
+            low_rank: The rank of a low-rank term, whose two factors learn.
+            low_rank_dtype: The factors' dtype, which is autocast's if that will be on. The default is `dtype`.
             differentiate: "entropy" or "logsumexp", if the loss will depend on them.
-            options: Keywords of the calls, such as `softcap`, `outputs` or `beta`. Each goes to the functions that
-                take it.
+            options: Keywords of the calls, such as `softcap`, `outputs`, `top_k` or `beta`. Each goes to the functions
+                that take it. Any tensor as `temperature` stands for one with a value for each token.
         """
         model = Model(
             *(hidden_size, vocab_size, dtype, bias, frozen),
@@ -139,8 +160,13 @@ class Loaded:
             teacher_bias=teacher_bias,
             ids=ids,
             support=support,
+            use_support=use_support,
+            low_rank=low_rank,
+            low_rank_dtype=dtype if low_rank_dtype is None else low_rank_dtype,
         )
-        options = self._kernels._understood(options)
+        tensors = {"use_support": model.use_support or None, "low_rank": model.low_rank or None}
+        served = self._kernels._served((), options | tensors)
+        options = self._kernels._understood({name: value for name, value in served.items() if name not in tensors})
         rehearsal = rehearsal_for(self._found.module, model, functions, differentiate, options)
         check_options(self._found.module, rehearsal)
         if self.backend == "triton":
@@ -151,6 +177,12 @@ class Loaded:
         if self._strict:
             raise LoadError(f"{why}. strict=True does not allow the default plan in its place")
         warn_of_fallback(f"loss-head is using the default plan, with the same results: {why}")
+
+    def _refuse(self, feature: str) -> None:
+        raise LoadError(
+            f"the kernels of revision {self.revision} are too old for {feature}. Load a newer revision, or write the "
+            "snapshot again"
+        )
 
     def _fall_back(self, fault: str | None) -> None:
         if fault is None:

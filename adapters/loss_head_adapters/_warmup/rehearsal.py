@@ -22,7 +22,7 @@ from .._common.operands import DTYPES
 _LOGIT_SPREAD = 2.0
 # Warm-up does not take these options: it chooses the backend, runs no collective and writes to no tensor of the
 # caller's.
-_NOT_REHEARSED = {"backend", "vocab_group", "sequence_parallel", "weight_grad"}
+_NOT_REHEARSED = {"backend", "vocab_group", "vocab_start", "sequence_parallel", "reduce_hidden_grad", "weight_grad"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,9 @@ class Model:
     teacher_bias: bool
     ids: int
     support: int
+    use_support: bool = False
+    low_rank: int = 0
+    low_rank_dtype: torch.dtype = torch.bfloat16
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -47,8 +50,10 @@ class Model:
             if field.type == "torch.dtype" and value not in DTYPES:
                 raise TypeError(f"{name} must be torch.bfloat16, torch.float16 or torch.float32, got {value!r}")
             if field.type == "int":
-                least = {"ids": 0, "support": 0, "padded_vocab_size": self.vocab_size}.get(name, 1)
+                least = {"ids": 0, "support": 0, "low_rank": 0, "padded_vocab_size": self.vocab_size}.get(name, 1)
                 object.__setattr__(self, name, check_count(name, value, least))
+        if self.use_support and not self.support:
+            raise ValueError("use_support=True needs the width of a support, got support=0")
 
     @property
     def tokens(self) -> int:
@@ -121,13 +126,14 @@ def _calls_of(function: str, model: Model, differentiate: tuple[str, ...], optio
     if function.endswith("logprobs"):
         options = {"outputs": tuple({"entropy", *differentiate}), **options}
         trained = [Call(function, ("logprobs", *differentiate), options, budgets)]
-        if model.ids:
-            trained.append(Call(function, ("logprobs", "id_logprobs", *differentiate), options, budgets))
+        for name in ["id_logprobs"] * bool(model.ids) + ["top_logprobs"] * (options.get("top_k") is not None):
+            trained.append(Call(function, ("logprobs", name, *differentiate), options, budgets))
     else:
         # A mean whose budget is too small for token chunks launches the same kernels as a per-token loss.
         per_token = {**options, "reduction": "none", "num_items_in_batch": None}
         trained = [Call(function, ("loss",), options, budgets), Call(function, ("loss",), per_token, budgets[2:])]
-    if function == "linear_logprobs" and not model.frozen:  # A very long batch sums dW over several spans of rows.
+    # A very long batch sums dW over several spans of rows.
+    if function == "linear_logprobs" and (model.low_rank or not model.frozen):
         trained.append(trained[0]._replace(budgets=(0,), narrowed=True))
     calls = [*trained, Call(function, (), options, budgets)]
     if function == "token_logprobs" and model.padded_vocab_size * model.dtype.itemsize % 16:
@@ -167,6 +173,10 @@ class Inputs:
         return self._head(self.model.teacher_hidden_size, self.model.teacher_dtype, self.model.teacher_bias)
 
     @functools.cached_property
+    def low_rank(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self._head(self.model.low_rank, self.model.low_rank_dtype, False)
+
+    @functools.cached_property
     def logits(self) -> Tensor:
         return self._normal(self.tokens, self.model.padded_vocab_size, dtype=self.model.dtype, spread=_LOGIT_SPREAD)
 
@@ -181,10 +191,14 @@ class Inputs:
         return torch.arange(self.tokens, device=self.device) % 16 != 1
 
     def arguments(self, call: Call) -> tuple[list[Tensor], dict[str, Any], dict[str, Tensor]]:
-        """Returns the positional arguments, the keywords, and the leaves among them that get a gradient."""
+        """Returns the positional arguments, all the keywords, and the leaves among them that get a gradient."""
         model, trains = self.model, bool(call.differentiated)
         vocab = min(model.vocab_size, 256 + model.vocab_size % 256) if call.narrowed else model.vocab_size
-        keywords: dict[str, Any] = {"vocab_size": vocab}
+        keywords: dict[str, Any] = {"vocab_size": vocab, **call.options}
+        if torch.is_tensor(keywords.get("temperature")):
+            keywords["temperature"] = torch.linspace(0.75, 1.25, self.tokens, device=self.device)
+        if call.narrowed and keywords.get("top_k") is not None:
+            keywords["top_k"] = min(keywords["top_k"], vocab)
         columns = self.columns % vocab
         leaves: dict[str, Tensor] = {}
 
@@ -199,6 +213,8 @@ class Inputs:
             hidden, weight, bias = self.student
             positional = [leaf("hidden", hidden), leaf("weight", weight, not model.frozen)]
             keywords["bias"] = None if bias is None else leaf("bias", bias, not model.frozen)
+            if model.low_rank:
+                keywords["low_rank"] = leaf("low_hidden", self.low_rank[0]), leaf("low_weight", self.low_rank[1])
         # Triton compiles other token-listing kernels for int32 labels and for a missing mask. The call without
         # gradients covers both.
         if call.function == "linear_jsd":
@@ -207,6 +223,8 @@ class Inputs:
         if call.function.endswith("logprobs"):
             widths = {"ids": model.ids, "support": model.support}
             keywords |= {name: columns[:, :width].contiguous() for name, width in widths.items() if width}
+            if model.use_support:
+                keywords["use_support"] = torch.arange(self.tokens, device=self.device) % 2 == 0
         ignore_index = call.options.get("ignore_index", -100)
         # The labels may be int32. Any other `ignore_index` marks no label, and the function says if it is bad.
         fits = isinstance(ignore_index, numbers.Integral) and abs(int(ignore_index)) < 2**31

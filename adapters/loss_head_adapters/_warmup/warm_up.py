@@ -22,7 +22,7 @@ from .rehearsal import Call, Inputs, Model, Rehearsal
 _VALUE_TOLERANCE = 1e-3
 _ROUNDED_TOLERANCE = 4e-2
 # These results are not compared, because the backends may break a near tie between logits differently.
-_UNCHECKED = ("is_top1", "accuracy")
+_UNCHECKED = ("is_top1", "accuracy", "top_ids")
 
 
 @contextlib.contextmanager
@@ -35,13 +35,15 @@ def plain_torch(device: torch.device) -> Iterator[None]:
 
 def _run(module: ModuleType, call: Call, inputs: Inputs, **overrides: object) -> dict[str, Tensor]:
     positional, keywords, leaves = inputs.arguments(call)
-    result = getattr(module, call.function)(*positional, **{**keywords, **call.options, **overrides})
+    result = getattr(module, call.function)(*positional, **{**keywords, **overrides})
     values = {name: value for name, value in vars(result).items() if torch.is_tensor(value) and name not in _UNCHECKED}
     if lacking := [name for name in call.differentiated if name not in values]:
         raise ValueError(f"differentiate names {lacking[0]!r}, so outputs must name it too")
     if leaves:
         scores = [values[name] for name in call.differentiated]
-        gradients = torch.autograd.grad(scores, list(leaves.values()), [torch.ones_like(score) for score in scores])
+        # A near tie may change which columns are the top k, so those get a gradient of 0.
+        upstream = [torch.full_like(values[name], name != "top_logprobs") for name in call.differentiated]
+        gradients = torch.autograd.grad(scores, list(leaves.values()), upstream)
         values |= {f"gradient of {name}": gradient for name, gradient in zip(leaves, gradients)}
     if "weight" in leaves:
         # We compare only some rows of dW, because two whole copies could take gigabytes. Rows that are no label are
@@ -55,7 +57,9 @@ def _run(module: ModuleType, call: Call, inputs: Inputs, **overrides: object) ->
 
 def check_options(module: ModuleType, rehearsal: Rehearsal) -> None:
     """Runs each call on a tiny CPU head, so that a bad option raises its own error and is not blamed on Triton."""
-    sizes = {"hidden_size": 1, "teacher_hidden_size": 1, "vocab_size": 2, "padded_vocab_size": 2}
+    # `top_k` has to fit the vocabulary, so with it that keeps its size.
+    vocab = rehearsal.model.vocab_size if any("top_k" in call.options for call in rehearsal.calls) else 2
+    sizes = {"hidden_size": 1, "teacher_hidden_size": 1, "vocab_size": vocab, "padded_vocab_size": vocab}
     device = torch.device("cpu")
     with plain_torch(device):
         inputs = Inputs(dataclasses.replace(rehearsal.model, **sizes), 2, device)  # type: ignore[arg-type]
@@ -82,7 +86,8 @@ def _tempered(call: Call) -> Call:
 
     Their values do not affect which kernels compile, and extreme ones would leave only rounding noise to compare.
     """
-    options = {name: value for name, value in call.options.items() if not name.endswith(("temperature", "logit_scale"))}
+    scales = [name for name in call.options if name.endswith(("temperature", "logit_scale"))]
+    options = {name: value for name, value in call.options.items() if name not in scales or torch.is_tensor(value)}
     caps = {name: 30.0 for name, value in options.items() if name.endswith("softcap") and value is not None}
     return call._replace(options=options | caps)
 
