@@ -18,7 +18,9 @@ from harness import (
     expect,
     gradients,
     head,
+    keywords,
     logits,
+    low_rank,
     pair,
     randn,
     relative_error,
@@ -70,6 +72,17 @@ def test_many_tiles_of_a_divergence_and_of_ids(train, size):
     inputs = head(701, 768, 50257, ignored=0.1, train=train) | {"ids": token_ids((701,), 100, 50257)}
     compare(LOGPROBS, inputs, ["logprobs", "id_logprobs"], memory_budget=size, atol=2e-4, error=4e-3)
     torch.cuda.empty_cache()
+
+
+def test_many_tiles_of_a_low_rank_term_and_of_the_top_k():
+    inputs = head(1500, 256, 50257, ignored=0.1, train=("hidden",))
+    inputs |= low_rank(inputs, 24) | {"temperature": randn(1500).abs() + 0.5}
+    compare(CE, inputs, memory_budget=2**26, atol=2e-4)
+    top = loss_head.linear_logprobs(**keywords(inputs), top_k=64, memory_budget=2**26)
+    # Near ties may be ordered otherwise in FP64, so the ids are checked by their scores.
+    exact = expect(LOGPROBS, inputs, {}, top_k=64, ids=top.top_ids)[0]
+    for scores in (exact.top_logprobs, exact.id_logprobs):
+        torch.testing.assert_close(top.top_logprobs.double(), scores, rtol=2e-5, atol=2e-4)
 
 
 def test_a_divergence_past_two_to_the_31(large):
@@ -129,22 +142,28 @@ def test_scratch_past_two_to_the_31(either_gemm, large, width, outputs):
         ("token_logprobs", None, None),
         (JSD, None, 0),
         ("ids", None, None),
+        ("all", None, 0),
     ],
 )
 def test_cuda_graph(backend, name, train, size):
-    name, has_ids = (LOGPROBS, True) if name == "ids" else (name, False)
+    name, has_ids, has_all = (LOGPROBS, True, name == "all") if name in ("ids", "all") else (name, False, False)
 
     def fresh(spread):
         ordinary = (pair if name == JSD else head)(300, ignored=0.3, train=train, spread=spread)
         ordinary |= {"ids": token_ids((300,), 5, 400)} if has_ids else {}
+        if has_all:
+            ordinary |= {"support": token_ids((300,), 9, 400), "use_support": randn(300) > 0} | low_rank(ordinary)
+            ordinary["temperature"] = randn(300).abs() + 1
         return logits(300, 400) | {"labels": ordinary["labels"]} if name == "token_logprobs" else ordinary
 
     inputs, upstream = fresh(3.0), {"loss": randn()} if name in (CE, JSD) else {"logprobs": randn(300)}
     upstream |= {"id_logprobs": randn(300, 5)} if has_ids else {}
     options = {"backend": backend} | ({} if name == "token_logprobs" else {"memory_budget": size})
+    if has_all:
+        options["top_k"], upstream["top_logprobs"] = 3, randn(300, 3)
 
     def step():
-        result = getattr(loss_head, name)(**inputs, **options)
+        result = getattr(loss_head, name)(**keywords(inputs), **options)
         return result, gradients(result, upstream, inputs)
 
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -158,7 +177,7 @@ def test_cuda_graph(backend, name, train, size):
         for key, value in fresh(spread).items():
             inputs[key].detach().copy_(value.detach())
         graph.replay()
-        expected, expected_gradients = expect(name, inputs, upstream)
+        expected, expected_gradients = expect(name, inputs, upstream, **options)
         assert_fields(result, expected, atol=3e-4)
         assert_gradients(actual, expected_gradients, inputs)
 

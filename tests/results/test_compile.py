@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import loss_head
 from harness import (
@@ -14,7 +15,9 @@ from harness import (
     expect,
     gradients,
     head,
+    keywords,
     logits,
+    low_rank,
     pair,
     randn,
     token_ids,
@@ -29,7 +32,7 @@ def fresh_compiler():
 
 
 def check(compiled, name, inputs, outputs, **options):
-    result = compiled(**inputs, **options)
+    result = compiled(**keywords(inputs), **options)
     upstream = {output: randn(*getattr(result, output).shape) for output in outputs}
     expected, expected_gradients = expect(name, inputs, upstream, **options)
     assert_fields(result, expected)
@@ -68,6 +71,38 @@ def test_one_graph_distils_every_token_count(backend, train, reduction):
         check(compiled, "linear_jsd", pair((2, tokens), ignored=0.2, train=train), ["loss"], **options)
         graphs.append(counter.frame_count)
     assert len(set(graphs)) == 1
+
+
+@pytest.mark.parametrize("name", ["token_logprobs", "linear_logprobs", "linear_cross_entropy", "linear_jsd"])
+def test_one_graph_serves_every_temperature_and_mask_beside_the_top_k_and_a_low_rank(name):
+    counter = CompileCounterWithBackend("inductor" if name == "linear_logprobs" else "aot_eager")
+    compiled = torch.compile(getattr(loss_head, name), fullgraph=True, dynamic=True, backend=counter)
+    graphs, outputs = [], ["logprobs", "top_logprobs"] if name.endswith("logprobs") else ["loss"]
+    for tokens in (10, 7, 90):
+        if name == "token_logprobs":
+            inputs = logits((2, tokens), 400)
+        else:
+            inputs = (pair if name == "linear_jsd" else head)((2, tokens), ignored=0.2, train=("hidden",))
+            inputs |= low_rank(inputs, 5, torch.float32) | {"memory_budget": ONE_CHUNK}
+        if name.endswith("logprobs"):
+            inputs["support"] = token_ids((2, tokens), 6, 400, including=inputs["labels"])
+            inputs |= {"use_support": (randn(2, tokens) > 0).long(), "top_k": 3}
+        check(compiled, name, inputs, outputs, backend="torch", temperature=randn(2, 1).abs() + 0.5)
+        graphs.append(counter.frame_count)
+    assert len(set(graphs)) == 1
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_checkpointing_with_a_temperature_the_top_k_and_a_low_rank(backend, use_reentrant):
+    inputs, options = head(ignored=0.2), {"temperature": randn(150).abs() + 0.5, "top_k": 3, "backend": backend}
+    inputs, upstream = inputs | low_rank(inputs), randn(150, 3)
+
+    def top_logprobs(*values):
+        return loss_head.linear_logprobs(**keywords(dict(zip(inputs, values))), **options).top_logprobs
+
+    checkpoint(top_logprobs, *inputs.values(), use_reentrant=use_reentrant).backward(upstream)
+    expected = expect("linear_logprobs", inputs, {"top_logprobs": upstream}, **options)[1]
+    assert_gradients({name: inputs[name].grad for name in expected}, expected, inputs)
 
 
 @pytest.mark.parametrize(("name", "labelled"), [("token_logprobs", True), ("linear_logprobs", False)])

@@ -109,11 +109,26 @@ def demanding_calls():
     distil(8, torch.float16, 1, softcap=30.0, vocab_group=torch.distributed.group.WORLD)
 
 
+def fullest_projection():
+    """This one has a low-rank term and a temperature for each token, and stores its logits beside E."""
+    factors = torch.zeros(8, 16, dtype=torch.bfloat16), torch.zeros(1024, 16, dtype=torch.bfloat16)
+    linear(loss_head.linear_logprobs, 8, torch.bfloat16, top_k=2, low_rank=factors, temperature=torch.ones(8))
+
+
+def tempered_calls():
+    """These kernels read a temperature for each token, and nothing in them differs between targets."""
+    options = {"temperature": torch.ones(8), "vocab_group": torch.distributed.group.WORLD}
+    linear(loss_head.linear_cross_entropy, 8, torch.float16, **options)
+    from_logits(8, torch.bfloat16, top_k=2, **options)
+    distil(8, torch.bfloat16, 0.5, **options)
+
+
 def riskiest_calls():
     """These projections need the most registers and the most shared memory."""
     linear(loss_head.linear_cross_entropy, 8, torch.bfloat16, label_smoothing=0.1)
     linear(loss_head.linear_logprobs, 8, torch.bfloat16, bias=True, selected=["ids"], outputs=ALL_OUTPUTS, softcap=30.0)
     distil(8, torch.bfloat16, 0.5)
+    fullest_projection()
 
 
 def describe(binary):
@@ -156,6 +171,9 @@ def main(name):
         sliced_calls(tokens)
     recompiled = [binary.name for key, binary in compiled.items() if key not in common]
     demanding_calls()
+    fullest_projection()
+    if name == "sm90":
+        tempered_calls()
     kernels = [describe(binary) | {"common": key in common} for key, binary in compiled.items()]
     modules = [module for name, module in sys.modules.items() if name.startswith("loss_head._triton.")]
     defined = [name for module in modules for name in vars(module) if name.endswith("_kernel")]

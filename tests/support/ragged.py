@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 import loss_head
-from harness import BF16, DEVICE, FP16, FP32, head, logits, pair, randn, token_ids
+from harness import BF16, DEVICE, FP16, FP32, head, keywords, logits, low_rank, pair, randn, token_ids
 from loss_head._triton import products
 
 
@@ -50,6 +50,15 @@ def donated_and_hinted():
     products.multiply(out, dz[:, :1001].T, states, shares_device=True)
 
 
+def top_k_and_low_rank():
+    for tokens, budget in ((1, None), (389, 0), (389, 700_000)):
+        inputs, temperature = head(tokens, 72, 1001, spread=20.0, ignored=0.1 * (tokens > 1)), randn(tokens).abs() + 0.5
+        inputs = keywords(inputs | low_rank(inputs, 5)) | {"temperature": temperature, "memory_budget": budget}
+        backward(loss_head.linear_logprobs(**inputs, top_k=131).top_logprobs)
+        loss_head.linear_cross_entropy(**inputs).loss.backward()
+        backward(loss_head.token_logprobs(**logits(tokens, 1001), top_k=3, temperature=temperature).top_logprobs)
+
+
 def pointers():
     products.matmul.has_out_dtype = lambda *_: False
     linear(FP16, 35, skip_ignored=False)
@@ -61,6 +70,7 @@ PARTS = {
     "fp32": lambda: linear(FP32, 17),
     "others": others,
     "plans": donated_and_hinted,
+    "options": top_k_and_low_rank,
 }
 
 if __name__ == "__main__":

@@ -47,6 +47,11 @@ MISTAKES = [
     (EVERY, "temperature", tensor([[1.0]] * 4), ValueError, r"\[4\].*got \[4, 1\]"),
     (EVERY, "temperature", tensor([True] * 4), TypeError, "got torch.bool"),
     (EVERY, "temperature", tensor([1.0] * 4).to("meta"), ValueError, "got meta"),
+    (LINEAR, "low_rank", randn(4, 2), TypeError, "pair.*got Tensor"),
+    (LINEAR, "low_rank", [randn(4, 2)], TypeError, "got 1 entries"),
+    (EVERY, "vocab_start", 0, ValueError, "needs a vocab_group"),
+    (EVERY, "vocab_start", 0.0, TypeError, "float"),
+    (LINEAR, "reduce_hidden_grad", 0, TypeError, "True or False"),
     (SCORES, "top_k", 0, ValueError, "between 1 and the vocabulary's 8 columns, got 0"),
     (SCORES, "top_k", 9, ValueError, "8 columns, got 9"),
     (SCORES, "top_k", 2.0, TypeError, "float"),
@@ -109,6 +114,23 @@ def inputs_for(name):
 def test_error_names_the_argument(name, argument, value, error, detail):
     with pytest.raises(error, match=f"{argument} .*{detail}"):
         getattr(loss_head, name)(**inputs_for(name) | {argument: value})
+
+
+@pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.parametrize(
+    ("factors", "error", "detail"),
+    [
+        ((randn(3, 2), randn(8, 2)), ValueError, r"low_hidden .*\[4, 2\].*got \[3, 2\]"),
+        ((randn(4, 0), randn(8, 0)), ValueError, "low_hidden .*r at least 1"),
+        ((randn(4, 2), randn(2, 8)), ValueError, r"low_weight .*\[8, 2\].*got \[2, 8\]"),
+        ((randn(4, 2), None), TypeError, "low_weight .*NoneType"),
+        ((randn(4, 2).double(), randn(8, 2)), TypeError, "low_hidden .*float64"),
+        ((randn(4, 2), randn(8, 2).to("meta")), ValueError, "low_weight .*got meta"),
+    ],
+)
+def test_error_names_the_factor(name, factors, error, detail):
+    with pytest.raises(error, match=f"low_rank's {detail}"):
+        getattr(loss_head, name)(**inputs_for(name), low_rank=factors)
 
 
 OTHER_NUMBERS = [

@@ -68,6 +68,9 @@ OPTIONS = st.builds(
     width=st.integers(1, 16384),
     sharding=st.integers(1, 300_000).map(lambda vocab: Sharding(vocab, vocab)),
     itemsize=st.sampled_from([2, 4]),
+    top_k=st.sampled_from([0, 0, 1, 64]),
+    low_width=st.just(16),
+    low_weight_grad=st.booleans(),
     outputs=st.sets(st.sampled_from(["entropy", "id_logprobs", "mean_logits", "log_sum_sq_probs"]))
     .map(sorted)
     .map(tuple),
@@ -95,7 +98,10 @@ def test_blocks_tile_the_head_within_the_budget_and_the_stash(options, tokens, s
     entries = chosen.rows * col_pitch(chosen.cols)
     exps = 0 if chosen.strategy is Strategy.STATISTICS else entries * options.itemsize
     statistics = entries // 128 * 4 * (options.wanted.totals + 2 * options.selects)
-    assert exps + statistics <= budget_for(options, chosen.strategy) or entries <= 128 * 256
+    # The Triton backend stores the logits of at least one row of tiles, or with no gradient of the whole block.
+    stored = (entries if not exps else min(chosen.rows, 128) * col_pitch(chosen.cols)) * 4 * bool(options.top_k)
+    fits = exps + max(statistics, stored) <= budget_for(options, chosen.strategy) and stored <= chosen.workspace
+    assert fits or entries <= 128 * 256 or (options.top_k and chosen.cols <= 256)
 
     needed = {
         Strategy.KEEP: exps,
@@ -107,6 +113,23 @@ def test_blocks_tile_the_head_within_the_budget_and_the_stash(options, tokens, s
         assert saved_buffer_bytes(options, capacity) <= max(
             budget_for(options, Strategy.KEEP), 128 * 256 * options.itemsize
         )
+
+
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(OPTIONS, st.integers(1, 300) | st.integers(1, 500_000), st.integers(1, 8))
+def test_a_wider_slice_cuts_its_tokens_alike_and_has_room_for_its_blocks(options, tokens, times):
+    columns = options.sharding.widest * times
+    wider = options._replace(sharding=options.sharding._replace(start=0, rows=columns))
+    for choose in (lambda own: choose_plan(own, tokens, tokens, 1), lambda own: jsd_plan.choose_plan(own, tokens)):
+        average, chosen = choose(options), choose(wider)
+        assert (chosen.strategy, chosen.rows, chosen.projected_rows) == (
+            average.strategy,
+            average.rows,
+            average.projected_rows,
+        )
+        assert not chosen.early_gradients or len(chosen.col_spans(columns)) == 1
+        kept = chosen.rows * col_pitch(min(chosen.cols, columns)) * options.itemsize
+        assert chosen.strategy is not Strategy.KEEP or kept <= chosen.saved_bytes
 
 
 LLAMA = QWEN._replace(sharding=Sharding(128256, 128256), reduction="sum")
