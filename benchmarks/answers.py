@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,18 +13,25 @@ from jobs import Inputs, Job
 
 
 class Answer(NamedTuple):
-    value: Tensor  # the mean loss, or the logprobs; with ids, theirs
+    value: Tensor  # the mean loss, or the logprobs; with ids or the top k, theirs
     gradients: tuple[Tensor, ...]
 
 
 def dense_scores(job: Job, logits: Tensor, labels: Tensor, ids: Tensor | None, support: Tensor | None) -> list[Tensor]:
-    """The logprobs, the entropy, and the logprobs of any ids."""
+    """The logprobs, the entropy, and the logprobs of any ids or of the top k."""
     log_p = logits.log_softmax(1)
     logged = log_p if job.entropy_gradient else log_p.detach()
     logprobs = log_p.gather(1, labels[:, None])[:, 0]
     if support is not None:
         logprobs = logits.gather(1, labels[:, None])[:, 0] - logits.gather(1, support).logsumexp(1)
-    return [logprobs, -(logged.exp() * logged).sum(1), *(() if ids is None else (log_p.gather(1, ids),))]
+    more = [log_p.topk(job.top_k).values] if job.top_k else [] if ids is None else [log_p.gather(1, ids)]
+    return [logprobs, -(logged.exp() * logged).sum(1), *more]
+
+
+def adapted(logits: Tensor, low_rank: Sequence[Tensor] | None, temperature: Tensor | None, rows: slice) -> Tensor:
+    """Applies any low-rank term and temperatures to the logits of these rows."""
+    logits = logits if low_rank is None else logits + low_rank[0][rows] @ low_rank[1].T
+    return logits if temperature is None else logits / temperature[rows, None]
 
 
 def dense_divergence(logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
@@ -47,25 +55,29 @@ def _exact_rows(job: Job, inputs: Inputs, rows: slice, logits: Tensor) -> tuple[
         return losses, losses.sum()
     total = ((logprobs + entropy if job.entropy_gradient else logprobs) * inputs.upstream[rows]).sum()
     if inputs.id_upstream is None:
-        return logprobs, total
+        return more[0] if more else logprobs, total
     return more[0], total + (more[0] * inputs.id_upstream[rows]).sum()
 
 
 def exact_answer(job: Job, inputs: Inputs) -> Answer:
     """Dense FP64 on the same bf16 inputs, a few rows at a time."""
     weight = None if inputs.weight is None else inputs.weight.detach().double().requires_grad_(job.gradients == "all")
+    factors = inputs.low_rank and [factor.detach().double().requires_grad_() for factor in inputs.low_rank]
     values, row_gradients = [], []
     for start in range(0, len(inputs.rows), 1024):
         rows = slice(start, start + 1024)
         chunk = inputs.rows[rows].detach().double().requires_grad_(job.gradients != "none")
-        value, total = _exact_rows(job, inputs, rows, chunk if weight is None else chunk @ weight.T)
+        logits = adapted(chunk if weight is None else chunk @ weight.T, factors, inputs.temperature, rows)
+        value, total = _exact_rows(job, inputs, rows, logits)
+        del logits
         values.append(value.detach())
         if job.gradients != "none":
             row_gradients.append(_gradient_of(total, chunk))
     value = torch.cat(values)
     gradients = [torch.cat(row_gradients)] if row_gradients else []
-    if weight is not None and weight.grad is not None:
-        gradients.append(weight.grad.float())
+    gradients += [
+        leaf.grad.float() for leaf in (weight, *(factors or ())) if leaf is not None and leaf.grad is not None
+    ]
     return Answer(value.sum() if job.is_loss else value, tuple(gradients))
 
 

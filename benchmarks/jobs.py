@@ -33,6 +33,9 @@ class Job:
     ids: int = 0  # how many more tokens each row scores
     shared_ids: bool = False  # whether every row scores the same ones
     support: int = 0  # the size of the set over which each row is normalised
+    tempered: bool = False  # whether each token has its own temperature
+    top_k: int | None = None
+    rank: int = 0  # of a low-rank term that learns
     beta: float = 0.5
     fp32_head: bool = False  # with bf16 values, under autocast
     spread: float = 3.0  # the logits' standard deviation
@@ -81,6 +84,10 @@ JOBS = {
     "ids-2048": Job("logprobs and entropy, with 2048 ids", "logprobs", ids=2048),
     "ids-frozen": Job("logprobs and entropy, with 64 ids, frozen head", "logprobs", ids=64, gradients="hidden"),
     "support": Job("logprobs over a support of 64, and entropy", "logprobs", support=64),
+    "temperature": Job("logprobs and entropy, a temperature for each token", "logprobs", tempered=True),
+    "top-1": Job("logprobs, entropy and the argmax, no gradient", "logprobs", gradients="none", top_k=1),
+    "top-64": Job("logprobs, entropy and the top 64, no gradient", "logprobs", gradients="none", top_k=64),
+    "lora": Job("cross entropy, frozen head with LoRA of rank 16", "cross_entropy", gradients="hidden", rank=16),
     "jsd": Job("JSD", "divergence", 4096, 4096, 128256),
     "kl": Job("forward KL", "divergence", 4096, 4096, 128256, beta=0),
     "reverse-kl": Job("reverse KL", "divergence", 4096, 4096, 128256, beta=1),
@@ -107,10 +114,13 @@ class Inputs(NamedTuple):
     id_upstream: Tensor | None = None
     support: Tensor | None = None
     teacher: tuple[Tensor, Tensor] | None = None  # its hidden states and head
+    temperature: Tensor | None = None
+    low_rank: tuple[Tensor, Tensor] | None = None
 
     @property
     def leaves(self) -> list[Tensor]:
-        return [value for value in (self.rows, self.weight) if value is not None and value.requires_grad]
+        values = self.rows, self.weight, *(self.low_rank or ())
+        return [value for value in values if value is not None and value.requires_grad]
 
 
 def _random_head(job: Job, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -154,6 +164,11 @@ def make_inputs(job: Job, device: torch.device) -> Inputs:
     if job.support:  # Distinct columns, spread over the vocabulary from the label on.
         steps = torch.randint(1, job.vocab // job.support, (job.tokens, job.support), device=device)
         inputs = inputs._replace(support=(labels[:, None] + steps.cumsum(1) - steps) % job.vocab)
+    if job.tempered:
+        inputs = inputs._replace(temperature=torch.rand(job.tokens, device=device) + 0.6)
+    if job.rank:
+        left, right = (torch.randn(rows, job.rank, device=device) / job.rank**0.25 for rows in (job.tokens, job.vocab))
+        inputs = inputs._replace(low_rank=(left.to(job.dtype).requires_grad_(), right.to(job.dtype).requires_grad_()))
     if job.task == "divergence":
         hidden, head, _ = _random_head(job, device)
         inputs = inputs._replace(teacher=(hidden.bfloat16(), head.bfloat16()))
@@ -166,7 +181,7 @@ def floor(inputs: Inputs) -> tuple[str, Callable[[], object]]:
     if inputs.weight is None:
         copy = torch.empty_like(rows)
         return "floor: a copy", lambda: copy.copy_(rows)
-    weight, count = inputs.weight.detach().bfloat16(), 1 + len(inputs.leaves)
+    weight, count = inputs.weight.detach().bfloat16(), 1 + inputs.rows.requires_grad + inputs.weight.requires_grad
     height = len(rows) if len(rows) * len(weight) < 2**31 else 8192
     logits = rows.new_empty(height, len(weight))
     # A GEMM's power draw, and so its speed, depends on its data. This is shaped like a softmax's gradient.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import loss_head
 import more_peers
-from answers import Answer, dense_divergence, dense_scores
+from answers import Answer, adapted, dense_divergence, dense_scores
 from jobs import Entries, Forward, Inputs, Job
 
 WITHOUT_IDS = "loss-head, without the ids"  # It does another job, to show what they add.
@@ -21,6 +21,8 @@ WITHOUT_IDS = "loss-head, without the ids"  # It does another job, to show what 
 def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
     rows, weight, labels = inputs[:3]
     options: dict[str, Any] = {"memory_budget": job.budget, "softcap": job.softcap, "backend": backend}
+    newer = {"temperature": inputs.temperature, "low_rank": inputs.low_rank, "top_k": job.top_k}
+    options |= {name: value for name, value in newer.items() if value is not None}
     if weight is None:
         scores = loss_head.token_logprobs(rows, labels, backend=backend)
     elif inputs.teacher is not None:
@@ -30,7 +32,8 @@ def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
         scores = loss_head.linear_logprobs(rows, weight, labels, ids=inputs.ids, support=inputs.support, **options)
     else:
         return (loss_head.linear_cross_entropy(rows, weight, labels, **options).loss,)
-    return tuple(score for score in (scores.logprobs, scores.entropy, scores.id_logprobs) if score is not None)
+    selected = scores.top_logprobs if job.top_k else scores.id_logprobs
+    return tuple(score for score in (scores.logprobs, scores.entropy, selected) if score is not None)
 
 
 def loss_head_triton(job: Job, inputs: Inputs) -> Entries:
@@ -46,7 +49,8 @@ def loss_head_torch(job: Job, inputs: Inputs) -> Entries:
 
 def _plain(job: Job, inputs: Inputs) -> tuple[Tensor, ...]:
     """The usual way: bf16 logits, widened for the softmax. Its losses have no metrics."""
-    logits = (inputs.rows if inputs.weight is None else inputs.rows @ inputs.weight.T).float()
+    logits = inputs.rows if inputs.weight is None else inputs.rows @ inputs.weight.T
+    logits = adapted(logits, inputs.low_rank, inputs.temperature, slice(None)).float()
     if inputs.teacher is not None:
         return (dense_divergence(logits, (inputs.teacher[0] @ inputs.teacher[1].T).float(), job.beta).mean(),)
     if job.task == "cross_entropy":
@@ -175,12 +179,16 @@ PROVIDERS: dict[str, Callable[[Job, Inputs], Entries]] = {
 }
 
 
+# The other providers are called without a temperature for each token, the top k or a low-rank term.
+GENERAL = ("loss-head", "loss-head-torch", "eager", "compile", "compile-tuned")
+
+
 def run(forward: Forward, job: Job, inputs: Inputs) -> Answer:
     """One forward and, where the job has gradients, one backward."""
     with torch.autocast(inputs.rows.device.type, torch.bfloat16) if job.fp32_head else contextlib.nullcontext():
         results = forward()
     if not inputs.leaves:
-        return Answer(results[0], ())
+        return Answer(results[2 if job.top_k else 0], ())
     if job.is_loss:
         return Answer(results[0].detach(), torch.autograd.grad(results[0], inputs.leaves))
     upstream = [inputs.upstream, inputs.upstream if job.entropy_gradient else None, inputs.id_upstream]

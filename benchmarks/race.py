@@ -19,6 +19,8 @@ import timing
 def _entries(job: jobs.Job, inputs: jobs.Inputs, names: list[str]) -> jobs.Entries:
     entries: jobs.Entries = {}
     for name in names:
+        if name not in providers.GENERAL and (job.tempered or job.top_k or job.rank):
+            continue
         try:
             entries |= providers.PROVIDERS[name](job, inputs)
         except ImportError as error:
