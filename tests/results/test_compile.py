@@ -171,3 +171,11 @@ def test_compiled_autograd_after_an_eager_forward(name):
         assert_gradients({key: inputs[key].grad for key in expected}, expected, inputs)
         graphs.append(counter.frame_count)
     assert graphs[0] == graphs[-1] > 0
+
+
+def test_each_function_has_its_own_limit_of_graphs():
+    calls = {"token_logprobs": logits(), "linear_logprobs": head(6), "linear_cross_entropy": head(6)}
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for name, inputs in calls.items():
+            result = torch.compile(getattr(loss_head, name), fullgraph=True, backend="eager")(**inputs, backend="torch")
+            assert_fields(result, expect(name, inputs, {})[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Literal
@@ -26,7 +27,7 @@ class Kernels:
 
     def __init__(self, module: ModuleType, owner: Loaded) -> None:
         self._module, self._owner, self._auto = module, owner, "torch"
-        keywords = getattr(module.linear_logprobs, "__kwdefaults__", None) or ()
+        keywords = getattr(inspect.unwrap(module.linear_logprobs), "__kwdefaults__", None) or ()
         # The revision that added the first keyword also added `memory_budget="auto"`, and the second stands for all
         # that `newer_feature` names.
         self._takes_hints, self._takes_top_k = "differentiate" in keywords, "top_k" in keywords

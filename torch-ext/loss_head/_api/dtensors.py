@@ -7,8 +7,10 @@ otherwise is redistributed first. A plain tensor beside DTensors counts as this 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,13 +20,31 @@ from .checks import is_dtensor
 from .mesh import Layout, layout_of
 from .results import TokenScores
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _STATES = "hidden", "teacher_hidden"
 _HEADS = "weight", "bias", "teacher_weight", "teacher_bias"
 _PER_TOKEN = "labels", "mask", "ids", "support", "use_support", "token_weights"
 
 
-def call_on_shards(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """`arguments` are all those of `function`, by name."""
+def accepts_dtensors(function: _Function) -> _Function:
+    """Sends a call to the local shards if its `weight`, or for lack of one its `logits`, is a DTensor."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY]
+    head = "weight" if "weight" in names else "logits"
+    place = names.index(head)
+
+    def wrapper(*args: Any, **keywords: Any) -> Any:
+        if is_dtensor(args[place] if len(args) > place else keywords.get(head)) and len(args) <= len(names):
+            return _call_on_shards(function, dict(**dict(zip(names, args)), **keywords))
+        return function(*args, **keywords)
+
+    # The compiler limits the graphs of each code object, so the four functions must not share one.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+    return cast(_Function, functools.wraps(function)(wrapper))
+
+
+def _call_on_shards(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """`arguments` are those that the caller has given, by name."""
     layout = layout_of(arguments)
     local = {name: _local(layout, name, value) for name, value in arguments.items()}
     if check.flag("inplace_backward", local.get("inplace_backward", False)):
@@ -57,10 +77,10 @@ def _distributed(layout: Layout, result: Any, arguments: dict[str, Any]) -> Any:
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     if isinstance(result, TokenScores):
         return TokenScores(**{name: None if own is None else layout.scores(own) for name, own in fields.items()})
-    reduction, own_count = arguments["reduction"], fields.pop("num_tokens")
+    reduction, own_count = arguments.get("reduction", "mean"), fields.pop("num_tokens")
     count = layout.total(own_count)
     share = own_count / count.to_local().clamp_min(1)
-    is_summed = reduction == "sum" or arguments["num_items_in_batch"] is not None
+    is_summed = reduction == "sum" or arguments.get("num_items_in_batch") is not None
 
     def distributed(name: str, own: Tensor) -> Any:
         if name == "per_token":

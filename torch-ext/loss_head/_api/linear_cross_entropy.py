@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._autograd.op import linear_op
 from . import checks as check
-from .dtensors import call_on_shards
+from .dtensors import accepts_dtensors
 from .linear_call import given_divisor, linear_call
 from .results import CrossEntropy
 from .scores_call import shaped, token_scores
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
+@accepts_dtensors
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -58,8 +59,6 @@ def linear_cross_entropy(
 
     The other arguments are those of `linear_logprobs`.
     """
-    if check.is_dtensor(weight):
-        return call_on_shards(linear_cross_entropy, locals())
     check.head(hidden, weight, bias)
     split = vocab_size, vocab_group, vocab_start, sequence_parallel, reduce_hidden_grad
     sharding = sharding_of(weight.shape[0], weight.device, *split)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._autograd.op import divergence_op
 from .._common.options import Sharding
 from . import checks as check
-from .dtensors import call_on_shards
+from .dtensors import accepts_dtensors
 from .linear_call import gemm_operands, given_divisor, linear_call
 from .results import Divergence
 from .sharding import all_tokens, sharding_of
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
+@accepts_dtensors
 def linear_jsd(
     hidden: Tensor,
     weight: Tensor,
@@ -62,8 +63,6 @@ def linear_jsd(
 
     The other arguments are those of `linear_cross_entropy`, and their `teacher_` forms.
     """
-    if check.is_dtensor(weight):
-        return call_on_shards(linear_jsd, locals())
     check.head(hidden, weight, bias)
     check.head(teacher_hidden, teacher_weight, teacher_bias, "teacher_", hidden.device)
     teacher_shape = *hidden.shape[:-1], teacher_hidden.shape[-1]

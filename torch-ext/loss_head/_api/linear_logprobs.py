@@ -10,7 +10,7 @@ from torch import Tensor
 from .._autograd.op import linear_op
 from .._engine.plan import are_many
 from . import checks as check
-from .dtensors import call_on_shards
+from .dtensors import accepts_dtensors
 from .linear_call import linear_call
 from .results import TokenScores
 from .scores_call import score_request, token_scores
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
+@accepts_dtensors
 def linear_logprobs(
     hidden: Tensor,
     weight: Tensor,
@@ -80,8 +81,6 @@ def linear_logprobs(
         weight_grad: An FP32 buffer of `weight`'s shape. Backward adds dW to it, unrounded, and returns none.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
-    if check.is_dtensor(weight):
-        return call_on_shards(linear_logprobs, locals())
     check.head(hidden, weight, bias)
     split = vocab_size, vocab_group, vocab_start, sequence_parallel, reduce_hidden_grad
     sharding = sharding_of(weight.shape[0], weight.device, *split)

@@ -85,12 +85,12 @@ class Layout:
 def layout_of(arguments: dict[str, Any]) -> Layout:
     """`arguments` are those of a public function whose `weight` or `logits` is a DTensor."""
     name, rows_name = ("logits", "logits") if "logits" in arguments else ("weight", "hidden")
-    head, rows, group = arguments[name], arguments[rows_name], arguments["vocab_group"]
+    head, rows, group = arguments[name], arguments.get(rows_name), arguments.get("vocab_group")
     mesh, columns_dim = head.device_mesh, head.ndim - 1 if name == "logits" else 0
     check_group(group)
-    if arguments["vocab_start"] is not None:
+    if arguments.get("vocab_start") is not None:
         raise ValueError(f"vocab_start must be None where {name} is a DTensor, whose placements imply it")
-    if is_dtensor(rows) and arguments["sequence_parallel"]:
+    if is_dtensor(rows) and arguments.get("sequence_parallel"):
         raise ValueError(f"sequence_parallel must be False where {rows_name} is a DTensor, whose placements imply it")
     if not is_dtensor(rows):
         check.rows(rows_name, rows, "H")
@@ -115,7 +115,7 @@ def layout_of(arguments: dict[str, Any]) -> Layout:
     reduces = check.flag("reduce_hidden_grad", arguments.get("reduce_hidden_grad", True))
     if not dims:
         return Layout(mesh, rows, None, reduces, {})
-    split = _split(mesh, dims[-1], head.shape[columns_dim], arguments["vocab_size"])
+    split = _split(mesh, dims[-1], head.shape[columns_dim], arguments.get("vocab_size"))
     return Layout(mesh, rows, dims[-1], reduces, split)
 
 

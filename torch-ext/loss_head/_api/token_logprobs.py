@@ -12,7 +12,7 @@ from .._autograd.op import logits_op
 from .._common.options import Options
 from .._common.records import Inputs
 from . import checks as check
-from .dtensors import call_on_shards
+from .dtensors import accepts_dtensors
 from .results import TokenScores
 from .scores_call import score_request, token_scores
 from .sharding import sharding_of
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
+@accepts_dtensors
 def token_logprobs(
     logits: Tensor,
     labels: Tensor | None = None,
@@ -65,8 +66,6 @@ def token_logprobs(
         sequence_parallel: Changes nothing here: a rank's logits cover all tokens either way.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
-    if check.is_dtensor(logits):
-        return call_on_shards(token_logprobs, locals())
     check.rows("logits", logits, "V")
     sharding = sharding_of(logits.shape[-1], logits.device, vocab_size, vocab_group, vocab_start, sequence_parallel)
     tensors, fields = score_request(
