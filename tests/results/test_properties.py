@@ -2,10 +2,12 @@
 
 import contextlib
 import random
+from pathlib import Path
 
 import pytest
 import torch
 
+import loss_head
 from free_memory import pretending
 from harness import (
     ALL_OUTPUTS,
@@ -199,3 +201,13 @@ def test_a_vocabulary_of_one(backend):
     result, grads = compare("linear_cross_entropy", head(tokens=5, vocab=1), backend=backend)
     assert result.loss == 0
     assert not grads["weight"].any()
+
+
+def test_the_documented_recipe_for_class_weights():
+    (hidden, weight, labels), class_weights = head(dtype=FP32, ignored=0.2).values(), torch.rand(400).to(DEVICE)
+    page = (Path(__file__).resolve().parents[2] / "docs/api.md").read_text()
+    recipe = page.partition("Class weights need no keyword")[2].split("```")[1].removeprefix("python")
+    scope = {"hidden": hidden, "weight": weight, "labels": labels, "class_weights": class_weights}
+    exec(recipe, {"loss_head": loss_head}, scope)
+    expected = torch.nn.functional.cross_entropy(hidden @ weight.T, labels, weight=class_weights)
+    torch.testing.assert_close(scope["loss"], expected)
