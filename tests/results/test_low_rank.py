@@ -22,6 +22,7 @@ from harness import (
     randn,
     relative_error,
     same_bits,
+    tensor,
     token_ids,
 )
 
@@ -58,6 +59,14 @@ def test_a_term_that_shifts_every_logit_leaves_the_gradient_in_range(backend, sh
 @pytest.mark.parametrize(("dtype", "low_dtype"), [(BF16, FP32), (FP16, FP32), (BF16, FP16), (FP32, BF16)], ids=str)
 def test_factors_of_another_dtype_are_not_rounded(backend, dtype, low_dtype):
     compare(LOGPROBS, adapted(dtype=dtype, low_dtype=low_dtype), backend=backend)
+
+
+@pytest.mark.parametrize("size", [None, ONE_TILE, ONE_CHUNK])
+@pytest.mark.parametrize("upstream", [1e-4, 1e8])
+def test_fp32_factors_get_gradients_beyond_the_range_of_an_fp16_head(backend, size, upstream):
+    inputs = adapted(tokens=260, dtype=FP16, low_dtype=FP32, train=())
+    inputs["low_weight"].data *= 1e-3
+    compare(CE, inputs, {"loss": tensor(upstream)}, backend=backend, memory_budget=size, error=2e-3)
 
 
 class Sizes(TorchDispatchMode):

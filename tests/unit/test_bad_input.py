@@ -123,6 +123,7 @@ def test_error_names_the_argument(name, argument, value, error, detail):
         ((randn(3, 2), randn(8, 2)), ValueError, r"low_hidden .*\[4, 2\].*got \[3, 2\]"),
         ((randn(4, 0), randn(8, 0)), ValueError, "low_hidden .*r at least 1"),
         ((randn(4, 2), randn(2, 8)), ValueError, r"low_weight .*\[8, 2\].*got \[2, 8\]"),
+        ((randn(4, 513), randn(8, 513)), ValueError, "low_hidden .*at most 512 columns, got 513"),
         ((randn(4, 2), None), TypeError, "low_weight .*NoneType"),
         ((randn(4, 2).double(), randn(8, 2)), TypeError, "low_hidden .*float64"),
         ((randn(4, 2), randn(8, 2).to("meta")), ValueError, "low_weight .*got meta"),

@@ -49,10 +49,11 @@ def backward(options: Options, inputs: Inputs, saved: Saved, upstream: Outputs) 
     if weight is None:
         return Gradients(hidden.new_empty(hidden.shape) if returns else None)
     own_tokens = hidden.shape[0] // options.sharding.token_slices
+    low = weight if inputs.low_weight is None else inputs.low_weight
     return Gradients(
         hidden.new_empty(own_tokens, hidden.shape[1]) if options.hidden_grad else None,
         weight.new_empty(weight.shape) if options.weight_grad and returns else None,
         bias.new_empty(bias.shape) if options.bias_grad and bias is not None else None,
-        hidden.new_empty(own_tokens, options.low_width) if options.low_hidden_grad else None,
-        weight.new_empty(weight.shape[0], options.low_width) if options.low_weight_grad else None,
+        low.new_empty(own_tokens, options.low_width) if options.low_hidden_grad else None,
+        low.new_empty(low.shape) if options.low_weight_grad else None,
     )

@@ -26,9 +26,7 @@ class Inputs(NamedTuple):
     hidden: Tensor  # `token_logprobs` passes its logits here, in their own shape.
     weight: Tensor | None = None
     bias: Tensor | None = None
-    low_hidden: Tensor | None = (
-        None  # These two have the GEMMs' dtype, and a width that is a multiple of LOW_RANK_STEP.
-    )
+    low_hidden: Tensor | None = None  # These two have one dtype, and a width that is a multiple of LOW_RANK_STEP.
     low_weight: Tensor | None = None
     labels: Tensor | None = None  # Without labels, every token is scored.
     token_weights: Tensor | None = None

@@ -74,8 +74,8 @@ def _allocations(options: Options, inputs: Inputs, total: int) -> list[int]:
     width = options.width + options.low_width + (0 if inputs.teacher_hidden is None else inputs.teacher_hidden.shape[1])
     ids = sum(values.numel() for values in token_ids(inputs).values()) + 2 * total * options.top_k
     sizes = [chosen.saved_bytes, scratch, total * width * _BYTES_PER_STATE + ids * _BYTES_PER_ID]
-    if options.low_weight_grad:  # Its FP32 sum stands beside the result.
-        sizes.append(inputs.weight.shape[0] * options.low_width * (4 + options.itemsize))
+    if options.low_weight_grad:  # Its FP32 sum stands beside the result, which may be FP32 too.
+        sizes.append(inputs.weight.shape[0] * options.low_width * 8)
     if options.weight_grad and inputs.grad_buffer is None:
         sizes.append(inputs.weight.numel() * options.itemsize)
         if chosen.rows < total and not chosen.early_gradients:  # Each block of columns has an FP32 sum of dW.

@@ -44,7 +44,8 @@ class Call:
         self.token_stats, self.saved_buffer = saved.token_stats, saved.saved_buffer
         self.head = self.head_of(inputs.hidden, inputs.weight, inputs.bias, options.transform)
         if inputs.low_hidden is not None and inputs.low_weight is not None:
-            low_rank = LowRank(inputs.low_hidden.contiguous(), inputs.low_weight[: shard.columns].contiguous())
+            factors = inputs.low_hidden, inputs.low_weight[: shard.columns]
+            low_rank = LowRank(*(factor.to(inputs.hidden.dtype).contiguous() for factor in factors))
             self.head = self.head._replace(low_rank=low_rank)
         self.col_spans = plan.col_spans(shard.columns)
         # These two count columns from this rank's first.

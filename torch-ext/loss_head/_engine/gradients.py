@@ -22,10 +22,13 @@ class GradientSums:
         start = call.early_gradients() if early else None
         self._call, self._bias, self._low_rank = call, start and start.bias, None
         new_weight, grads = functools.partial(_weight_memory, call, donated), options.grads
-        self.head = ProductSums(call, head[:2], grads[:2], new_weight, start and start[:2], call.inputs.grad_buffer)
+        dtype, buffer = head.weight.dtype, call.inputs.grad_buffer
+        self.head = ProductSums(call, head[:2], grads[:2], dtype, new_weight, start and start[:2], buffer)
         if head.low_rank is not None and low_weight is not None:
             new_weight = functools.partial(low_weight.new_empty, low_weight.shape)
-            self._low_rank = ProductSums(call, head.low_rank, grads[3:], new_weight, start and start[3:])
+            self._low_rank = ProductSums(
+                call, head.low_rank, grads[3:], low_weight.dtype, new_weight, start and start[3:]
+            )
 
     def add(self, block: GradientBlock, is_last: bool) -> None:
         self.head.add_hidden(block, is_last)

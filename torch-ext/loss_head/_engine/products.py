@@ -42,15 +42,17 @@ class ProductSums:
         call: Call,
         operands: tuple[Tensor, Tensor],
         wanted: tuple[bool, bool],
+        dtype: torch.dtype,
         new_weight: Callable[[], Tensor],
         early: tuple[Tensor | None, Tensor | None] | None = None,
         buffer: Tensor | None = None,
     ) -> None:
-        """`operands`, `wanted` and `early` are pairs, for X and for W. `new_weight` allocates dW, with any padding.
+        """`operands`, `wanted` and `early` are pairs, for X and for W. Both gradients have `dtype`.
 
-        Sums that go into `early` leave dX unscaled and in the engine's order of tokens. dW is added to any `buffer`.
+        `new_weight` allocates dW, with any padding. Sums that go into `early` leave dX unscaled and in the engine's
+        order of tokens. dW is added to any `buffer`.
         """
-        self._call, self._new_weight, self._early = call, new_weight, early is not None
+        self._call, self._new_weight, self._early, self._dtype = call, new_weight, early is not None, dtype
         (self._states, self._rows_of_head), (self._hidden_grad, self._weight_grad) = operands, wanted
         self._adds_to_buffer = early is None and buffer is not None
         self._hidden_sum, self._weight = early or (None, buffer)
@@ -102,7 +104,7 @@ class ProductSums:
             weight = self._weight_out().zero_() if self._weight is None else self._weight
         if self._receive_hidden is not None:
             hidden = self._receive_hidden()
-            hidden = hidden.to(self._states.dtype) if self._call.shard.sums_hidden else hidden
+            hidden = hidden.to(self._dtype) if self._call.shard.sums_hidden else hidden
         return hidden, weight
 
     def scaled_states(self, scale: Tensor, rows: slice) -> ScaledStates:
@@ -116,7 +118,7 @@ class ProductSums:
     def _new_hidden(self) -> Tensor:
         """Ranks add their parts in FP32, because an offset that all of the head's rows share cancels in that sum."""
         hidden = self._states
-        return hidden.new_empty(hidden.shape, dtype=torch.float32 if self._call.shard.sums_hidden else hidden.dtype)
+        return hidden.new_empty(hidden.shape, dtype=torch.float32 if self._call.shard.sums_hidden else self._dtype)
 
     def _multiply_hidden(self, block: GradientBlock) -> None:
         call, (rows, cols, values, scale, _) = self._call, block
@@ -153,7 +155,7 @@ class ProductSums:
     def _weight_sum(self, block: GradientBlock) -> Tensor:
         """Returns where this block's dW goes. A sum over several blocks of rows has to be in FP32."""
         call, cols = self._call, block.cols
-        is_fp32 = self._early or self._adds_to_buffer or call.options.itemsize == 4
+        is_fp32 = self._early or self._adds_to_buffer or self._dtype == torch.float32
         if is_fp32 or call.tokens.active <= call.plan.rows:
             return rows_in(self._weight_out(), cols)
         if self._column_sum is None or self._column_sum[0] != cols:
