@@ -78,6 +78,8 @@ def take_steps(kernels, sizes, model, common, scores, cross_entropy, jsd, tokens
         finish(kernels.token_logprobs(logits, labels, **common, **scores), "logprobs")
     for hint in {(), tuple(model.get("differentiate", ()))}:
         finish(kernels.linear_logprobs(*head, labels, **linear, **scores, differentiate=hint), "logprobs")
+    if "top_k" in scores and not trains:
+        kernels.linear_logprobs(*head, **linear, top_k=scores["top_k"])
     for reduction in ("mean", "none"):
         finish(kernels.linear_cross_entropy(*head, labels, reduction=reduction, **linear, **cross_entropy), "loss")
         finish(kernels.linear_jsd(*head, *teacher, reduction=reduction, **linear, **jsd), "loss")

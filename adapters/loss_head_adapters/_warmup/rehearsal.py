@@ -77,6 +77,7 @@ class Call(NamedTuple):
     budgets: tuple[float, ...] = (math.inf,)
     sliced: bool = False  # The logits start one row into their storage, which changes their alignment.
     narrowed: bool = False  # The vocabulary is cut to a few hundred columns, so a budget of 0 makes few blocks.
+    labelled: bool = True
 
 
 class Rehearsal(NamedTuple):
@@ -114,6 +115,8 @@ def rehearsal_for(
     for function, taken in keywords.items():
         own = {name: value for name, value in options.items() if name in taken}
         calls += _calls_of(function, model, differentiate, own)
+        if "top_k" in taken:  # Older kernels need labels.
+            calls += _without_labels(calls[-1])
         if "differentiate" in taken and "entropy" in differentiate:  # A call that is told so takes other plans.
             hinted = _calls_of(function, model, differentiate, {**own, "differentiate": differentiate})
             calls += [call for call in hinted if call.differentiated]
@@ -139,6 +142,17 @@ def _calls_of(function: str, model: Model, differentiate: tuple[str, ...], optio
     if function == "token_logprobs" and model.padded_vocab_size * model.dtype.itemsize % 16:
         calls += [call._replace(sliced=True) for call in calls]  # Triton compiles for each alignment.
     return calls
+
+
+def _without_labels(call: Call) -> list[Call]:
+    """Returns the same call without labels, which writes other outputs, if it still asks for something."""
+    outputs = call.options["outputs"]
+    if not isinstance(outputs, (tuple, list, set)):
+        return []
+    outputs = [name for name in outputs if name not in ("logprobs", "is_top1")]
+    if not outputs and call.options.get("top_k") is None:
+        return []
+    return [Call(call.function, (), {**call.options, "outputs": outputs}, labelled=False)]
 
 
 def self_check() -> Rehearsal:
@@ -221,10 +235,12 @@ class Inputs:
             keywords |= {"mask": self.scored if trains else None, "teacher_bias": self.teacher[2]}
             return [*positional, *self.teacher[:2]], keywords, leaves
         if call.function.endswith("logprobs"):
-            widths = {"ids": model.ids, "support": model.support}
+            widths = {"ids": model.ids, "support": model.support if call.labelled or model.ids else 0}
             keywords |= {name: columns[:, :width].contiguous() for name, width in widths.items() if width}
-            if model.use_support:
+            if model.use_support and widths["support"]:
                 keywords["use_support"] = torch.arange(self.tokens, device=self.device) % 2 == 0
+        if not call.labelled:
+            return positional, keywords, leaves
         ignore_index = call.options.get("ignore_index", -100)
         # The labels may be int32. Any other `ignore_index` marks no label, and the function says if it is bad.
         fits = isinstance(ignore_index, numbers.Integral) and abs(int(ignore_index)) < 2**31
