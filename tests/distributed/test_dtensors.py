@@ -34,12 +34,13 @@ TOKENS, VOCAB = (3, 6), 63
 LAYOUTS = {
     "tp": ((4,), [R], [S(0)], None),
     "tp with plain hidden states": ((4,), None, [S(0)], None),
+    "plain hidden states on a larger mesh": ((2, 2), None, [R, S(0)], None),
     "dp by tp": ((2, 2), [S(0), R], [R, S(0)], [S(0), R]),
     "dp by sequence-parallel tp": ((2, 2), [S(0), S(1)], [R, S(0)], [S(0), R]),
     "a head sharded over dp too": ((2, 2), [S(0), R], [S(0), S(0)], [R, R]),
     "dp alone": ((2, 2), [S(0), S(1)], [S(0), R], [S(0), S(1)]),
 }
-NAMES_ITS_GROUP = ("tp with plain hidden states", "dp by sequence-parallel tp")
+NAMES_ITS_GROUP = ("tp with plain hidden states", "plain hidden states on a larger mesh", "dp by sequence-parallel tp")
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +68,7 @@ def distributed(layout, inputs):
         if name == "logits":
             placements = [
                 S(2) if own == S(0) and dim == mesh.ndim - 1 else other
-                for dim, (own, other) in enumerate(zip(heads, states or [R]))
+                for dim, (own, other) in enumerate(zip(heads, states or [R, R]))
             ]
         result[name] = placed(value, mesh, placements)
     return result | ({"vocab_group": mesh.get_group(mesh.ndim - 1)} if layout in NAMES_ITS_GROUP else {})
@@ -153,6 +154,16 @@ def test_gradients_come_back_partial_where_they_are(ranks, reduces):
         assert relative_error(grad, expected) < 3e-5
 
 
+def with_own_labels(_, inputs):
+    inputs = distributed("dp by tp", inputs)
+    return whole(loss_head.linear_cross_entropy(**inputs | {"labels": inputs["labels"].to_local()}).loss).item()
+
+
+def test_plain_labels_give_the_same_mean_where_tokens_are_split(ranks):
+    inputs = head(TOKENS, 8, VOCAB, FP32, ignored=0.3)
+    assert ranks.run(4, with_own_labels, inputs) == pytest.approx([expect(CE, inputs, {})[0].loss.item()] * 4)
+
+
 def added_to_a_buffer(_, inputs):
     inputs = distributed("tp", inputs)
     buffer = torch.zeros_like(inputs["weight"])
@@ -168,10 +179,14 @@ def test_weight_grad(ranks):
 
 def refusals(_, plain):
     inputs, mesh = distributed("dp by tp", plain), mesh_of((2, 2))
+    twice = placed(plain["weight"], mesh, [S(0), S(0)])
     for changes, error, message in [
         ({"hidden": plain["hidden"]}, ValueError, r"vocab_group, or make hidden a DTensor.*weight\.full_tensor\(\)"),
-        ({"hidden": plain["hidden"], "vocab_group": mesh.get_group(1)}, ValueError, "unclear which ranks"),
-        ({"weight": plain["weight"]}, TypeError, "hidden may be a DTensor only if the head"),
+        ({"hidden": plain["hidden"], "weight": twice, "vocab_group": mesh.get_group(1)}, ValueError, "unclear which"),
+        ({"hidden": placed(plain["hidden"], mesh_of((4,)), [R])}, ValueError, "hidden must be on"),
+        ({"bias": placed(torch.ones(64), mesh, [R, S(0)])}, ValueError, r"bias must have shape \[63\]"),
+        ({"temperature": placed(torch.ones(3), mesh, [R, R])}, ValueError, r"temperature must have shape \[3, 6\]"),
+        ({"weight": plain["weight"]}, TypeError, "hidden may be a DTensor only if weight"),
         ({"vocab_group": mesh.get_group(0)}, ValueError, "vocab_group must be a dimension of"),
         ({"vocab_start": 0}, ValueError, "vocab_start must be None"),
         ({"vocab_size": 64}, ValueError, "63 columns, got 64"),

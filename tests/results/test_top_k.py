@@ -127,6 +127,7 @@ def test_scores_without_labels(backend, name, outputs):
     ("options", "error", "message"),
     [
         ({"outputs": ()}, TypeError, "labels must be a tensor unless"),
+        ({"outputs": ("logprobs", "entropy")}, TypeError, "labels must be a tensor unless"),
         ({"support": tensor([[1]])}, ValueError, "support"),
     ],
 )

@@ -33,7 +33,10 @@ def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None, device: 
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if is_dtensor(value):
-        raise TypeError(f"{name} may be a DTensor only if the head or the logits are one. Pass {name}.to_local()")
+        raise TypeError(
+            f"{name} may be a DTensor only if weight or logits is one. Pass {name}.full_tensor(), or {name}.to_local() "
+            "if this rank's shard is what the call needs"
+        )
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
     if value.is_complex() if dtypes is None else value.dtype not in dtypes:
@@ -46,6 +49,14 @@ def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None, device: 
 def shape(name: str, value: Tensor, expected: tuple[int, ...], reason: str) -> None:
     if value.shape != expected:
         raise ValueError(f"{name} must have shape {list(expected)}, {reason}, got {list(value.shape)}")
+
+
+def broadcasts(name: str, value: Tensor, expected: tuple[int, ...], reason: str) -> None:
+    misfits = [size for size, wanted in zip(reversed(value.shape), reversed(expected)) if size != 1 and size != wanted]
+    if value.ndim > len(expected) or misfits:
+        raise ValueError(
+            f"{name} must have shape {list(expected)}, {reason}, or broadcast to it, got {list(value.shape)}"
+        )
 
 
 def rows(name: str, value: Any, last: str, device: torch.device | None = None) -> None:
@@ -174,12 +185,7 @@ def temperatures(value: Any, rows_name: str, rows: Tensor) -> Tensor | None:
         return None
     tensor("temperature", value, (*FLOATS, torch.float64, *_INTEGERS), rows.device if value.ndim else None)
     tokens = rows.shape[:-1]
-    sizes = zip(reversed(value.shape), reversed(tokens))
-    if value.ndim > len(tokens) or any([size != 1 and size != wanted for size, wanted in sizes]):  # noqa: C419
-        raise ValueError(
-            f"temperature must have shape {list(tokens)}, that of {rows_name} without its last dimension, "
-            f"or broadcast to it, got {list(value.shape)}"
-        )
+    broadcasts("temperature", value, tokens, f"that of {rows_name} without its last dimension")
     if value.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         warnings.warn("temperature requires grad, but loss_head gives it no gradient. Detach it", stacklevel=4)
     # A product takes a scalar from the CPU with no sync, which a copy would need.

@@ -51,7 +51,7 @@ def _call_on_shards(function: Callable[..., Any], arguments: dict[str, Any]) -> 
         local["inplace_backward"] = False  # Autograd cannot see that a write to a shard has changed its DTensor.
     result = function(**{**local, **layout.split})
     given = [arguments[name] for name in ("labels", "mask", "hidden", "logits") if arguments.get(name) is not None]
-    return _distributed(layout, result, arguments) if is_dtensor(given[0]) else result
+    return _distributed(layout, result, arguments) if layout.splits_tokens or is_dtensor(given[0]) else result
 
 
 def _local(layout: Layout, name: str, value: Any) -> Any:
@@ -66,6 +66,7 @@ def _local(layout: Layout, name: str, value: Any) -> Any:
     if name in _PER_TOKEN:
         return layout.per_token(name, value)
     if name == "temperature":
+        check.broadcasts(name, value, layout.tokens, "that of the tokens")
         return layout.per_token(name, value.expand(layout.tokens))
     if name == "logits":
         return layout.logits(value)

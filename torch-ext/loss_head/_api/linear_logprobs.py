@@ -75,7 +75,8 @@ def linear_logprobs(
         skip_ignored: Ignored rows cost no GEMM time, for one host sync. False makes none.
         vocab_group: The ranks that each hold a slice of the vocabulary, in rank order. `weight` and `bias` are
             this rank's. Labels, ids and `vocab_size` are the whole vocabulary's, and the same on every rank.
-        vocab_start: This rank's first id. Without it the slices must be equal.
+        vocab_start: This rank's first id. Without it the slices must be equal. With it, pass `vocab_size` too, or
+            the host waits while the ranks add up their slices.
         sequence_parallel: `hidden` is this rank's equal slice of its first dimension. Labels and results cover all.
         reduce_hidden_grad: With False, the gradient of `hidden` is this rank's part, for the caller to sum.
         weight_grad: An FP32 buffer of `weight`'s shape. Backward adds dW to it, unrounded, and returns none.

@@ -23,14 +23,22 @@ def _splits_tokens(rows: Any, mesh_dim: int) -> bool:
     return is_dtensor(rows) and _sharded_dim(rows, mesh_dim) not in (None, rows.ndim - 1)
 
 
+def _check_mesh(name: str, value: Any, mesh: Any) -> None:
+    if value.device_mesh != mesh:
+        raise ValueError(f"{name} must be on {mesh} with the other DTensors, got {value.device_mesh}")
+
+
 class Layout:
     """`split` has the keywords that tell the local call how the vocabulary is split."""
 
-    def __init__(self, mesh: Any, rows: Any, vocab_dim: int | None, reduces: bool, split: dict[str, Any]) -> None:
+    def __init__(self, head: Any, rows: Any, vocab_dim: int | None, reduces: bool, split: dict[str, Any]) -> None:
         from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-        self._mesh, self._dtensor, self.tokens, self.split = mesh, DTensor, rows.shape[:-1], split
+        mesh = self._mesh = head.device_mesh
+        self._dtensor, self.tokens, self.split = DTensor, rows.shape[:-1], split
+        self._split_rows, self._has_all_tokens = None if vocab_dim is None else head.shape[0], is_dtensor(rows)
         token_dims = [dim for dim in range(mesh.ndim) if dim != vocab_dim and _splits_tokens(rows, dim)]
+        self.splits_tokens = bool(token_dims)
 
         def placements(of_vocab: Any, of_tokens: Any = None) -> list[Any]:
             """Where the tokens are split, `of_tokens` defaults to the placement of `rows`."""
@@ -45,8 +53,7 @@ class Layout:
     def _shard(self, name: str, value: Any, placements: list[Any], grad_placements: list[Any] | None = None) -> Any:
         if not is_dtensor(value):
             return value
-        if value.device_mesh != self._mesh:
-            raise ValueError(f"{name} must be on {self._mesh} with the other DTensors, got {value.device_mesh}")
+        _check_mesh(name, value, self._mesh)
         if list(value.placements) != placements:
             value = value.redistribute(self._mesh, placements)
         return value.to_local(grad_placements=grad_placements)
@@ -55,10 +62,14 @@ class Layout:
         return self._shard(name, value, self._tokens, self._states_grad)
 
     def head(self, name: str, value: Any) -> Any:
+        # Local shards of different heads may differ on one rank alone, and the others would then wait for it.
+        if is_dtensor(value) and self._split_rows is not None:
+            check.shape(name, value, (self._split_rows, *value.shape[1:]), "since it is split as weight is")
         return self._shard(name, value, self._head, self._head_grad)
 
     def per_token(self, name: str, value: Any) -> Any:
-        check.shape(name, value, (*self.tokens, *value.shape[len(self.tokens) :]), "which starts with the tokens'")
+        if self._has_all_tokens:
+            check.shape(name, value, (*self.tokens, *value.shape[len(self.tokens) :]), "which starts with the tokens'")
         return self._shard(name, value, self._tokens)
 
     def logits(self, value: Any) -> Any:
@@ -92,16 +103,18 @@ def layout_of(arguments: dict[str, Any]) -> Layout:
         raise ValueError(f"vocab_start must be None where {name} is a DTensor, whose placements imply it")
     if is_dtensor(rows) and arguments.get("sequence_parallel"):
         raise ValueError(f"sequence_parallel must be False where {rows_name} is a DTensor, whose placements imply it")
-    if not is_dtensor(rows):
+    dims = [dim for dim in range(mesh.ndim) if _sharded_dim(head, dim) == columns_dim]
+    if is_dtensor(rows):
+        _check_mesh(rows_name, rows, mesh)
+    else:
         check.rows(rows_name, rows, "H")
-        if group is None or group.size() < mesh.size():
+        if group is None or group.size() < math.prod([mesh.size(dim) for dim in dims]):
             raise ValueError(
                 "weight is a DTensor and hidden is not, so it is unclear which ranks hold the same tokens: FSDP2's do "
-                "not. For a split vocabulary, pass the ranks of weight's whole mesh as vocab_group, or make hidden a "
-                "DTensor. For FSDP2's shard, pass weight.full_tensor(), or call this inside the head's own forward"
+                "not. For a split vocabulary, pass the one dimension that shards weight as vocab_group, or make "
+                "hidden a DTensor. For FSDP2's shard, pass weight.full_tensor(), or call this in the head's own forward"
             )
 
-    dims = [dim for dim in range(mesh.ndim) if _sharded_dim(head, dim) == columns_dim]
     if group is None:
         dims = [dim for dim in dims if not _splits_tokens(rows, dim)]
     else:
@@ -114,9 +127,9 @@ def layout_of(arguments: dict[str, Any]) -> Layout:
             )
     reduces = check.flag("reduce_hidden_grad", arguments.get("reduce_hidden_grad", True))
     if not dims:
-        return Layout(mesh, rows, None, reduces, {})
+        return Layout(head, rows, None, reduces, {})
     split = _split(mesh, dims[-1], head.shape[columns_dim], arguments.get("vocab_size"))
-    return Layout(mesh, rows, dims[-1], reduces, split)
+    return Layout(head, rows, dims[-1], reduces, split)
 
 
 def _split(mesh: Any, dim: int, columns: int, vocab_size: Any) -> dict[str, Any]:

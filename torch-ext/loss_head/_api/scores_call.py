@@ -40,8 +40,9 @@ def score_request(
     if labels is not None:
         labels, names = check.labels(labels, name, rows), ("logprobs", *names)
     else:
-        _check_without_labels(names, support is not None)
-        # Every token needs a target, which sets the offset of its exponentials. The first id is usually a likely one.
+        _check_without_labels(outputs, names, support is not None)
+        # Every token needs a target, which sets the offset of its exponentials. Any column gives the same scores, but
+        # an unlikely one may trip the guard. So it is the first id where there is one.
         first = rows.new_zeros(rows.shape[:-1], dtype=torch.int64).reshape(-1) if ids is None else ids[:, :1].sum(1)
         labels, ignore_index = first.clamp(0, sharding.vocab - 1), -1
     fields = {"sharding": sharding, "ignore_index": ignore_index, "outputs": names, "top_k": top_k}
@@ -49,9 +50,9 @@ def score_request(
     return {"labels": labels, "support": support, "use_support": use_support, "ids": ids}, fields
 
 
-def _check_without_labels(names: Sequence[str], supported: bool) -> None:
-    if not names:
-        raise TypeError("labels must be a tensor unless outputs, ids or top_k ask for something else, got None")
+def _check_without_labels(given: Any, names: Sequence[str], supported: bool) -> None:
+    if not names or ("logprobs" in given and "id_logprobs" not in names):
+        raise TypeError("labels must be a tensor unless outputs, ids or top_k ask only for other scores, got None")
     if "is_top1" in names:
         raise ValueError("outputs may name 'is_top1' only where there are labels, got labels=None")
     if supported and "id_logprobs" not in names:

@@ -69,8 +69,12 @@ def _whole_vocab(vocab_size: Any, rows: int, group: Any, device: torch.device) -
         if not 1 <= check.integer("vocab_size", vocab_size) <= NO_COLUMN:
             raise ValueError(f"vocab_size must be between 1 and the ranks' columns in all, got {vocab_size}")
         return int(vocab_size)
-    if torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        raise ValueError("vocab_start needs vocab_size under torch.compile and in a CUDA graph, got vocab_size=None")
+    if (
+        torch.compiler.is_compiling()
+        or device.type == "meta"
+        or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    ):
+        raise ValueError("vocab_start needs vocab_size under torch.compile, in a CUDA graph and on meta, got None")
     return total_rows(rows, group, device)
 
 

@@ -62,7 +62,8 @@ def token_logprobs(
         vocab_size: The true vocabulary of padded logits. Later columns leave the softmax and get zero gradient.
         vocab_group: The ranks that each hold a slice of the vocabulary, in rank order. `logits` is this rank's.
             Labels, ids and `vocab_size` are the whole vocabulary's, and the same on every rank.
-        vocab_start: This rank's first id. Without it the slices must be equal.
+        vocab_start: This rank's first id. Without it the slices must be equal. With it, pass `vocab_size` too, or
+            the host waits while the ranks add up their slices.
         sequence_parallel: Changes nothing here: a rank's logits cover all tokens either way.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
