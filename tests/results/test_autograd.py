@@ -109,10 +109,10 @@ def test_outputs_edited_in_place(backend, name):
     inputs = logits((2, 3)) if name == "token_logprobs" else head(tokens=(2, 3))
     options = {"reduction": "none", "z_loss": 0.1}
     if name != CE:
-        options = {"outputs": ALL_OUTPUTS, "ids": token_ids((2, 3), 4, 300)}
+        options = {"outputs": ALL_OUTPUTS, "ids": token_ids((2, 3), 4, 300), "top_k": 2}
     result = getattr(loss_head, name)(**inputs, backend=backend, **options)
     upstream = {key: randn(2, 3) for key in (("loss",) if name == CE else ("logprobs", "entropy", "logsumexp"))}
-    upstream |= {} if name == CE else {"id_logprobs": randn(2, 3, 4)}
+    upstream |= {} if name == CE else {"id_logprobs": randn(2, 3, 4), "top_logprobs": randn(2, 3, 2)}
     fields = dict(vars(result))
     if name == CE:
         fields |= {f"token {key}": value for key, value in vars(fields.pop("per_token")).items() if value is not None}
@@ -300,6 +300,7 @@ class OpRecorder(TorchDispatchMode):
         (CE, None, {"memory_budget": ONE_CHUNK, "softcap": 20.0}),
         (CE, ("bias",), {"reduction": "none"}),
         (LOGPROBS, ("hidden",), {"ids": token_ids((150,), 3, 400), "support": token_ids((150,), 5, 400)}),
+        (LOGPROBS, None, {"top_k": 2, "temperature": tensor([0.5]), "low_rank": (randn(150, 3), randn(400, 3))}),
         ("linear_jsd", None, {}),
         ("linear_jsd", ("weight",), {"memory_budget": ONE_TILE, "reduction": "none"}),
     ],
