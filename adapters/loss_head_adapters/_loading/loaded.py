@@ -32,19 +32,20 @@ class Kernels:
         # that `newer_feature` names.
         self._takes_hints, self._takes_top_k = "differentiate" in keywords, "top_k" in keywords
 
-    def _served(self, args: tuple[Any, ...], options: dict[str, Any], labels_at: int | None = None) -> dict[str, Any]:
-        """Returns the options in a form that these kernels take, or raises if the call needs newer ones."""
+    def _understood(
+        self, options: dict[str, Any], args: tuple[Any, ...] = (), labels_at: int | None = None
+    ) -> dict[str, Any]:
+        """Returns the options in a form that these kernels take.
+
+        A feature that they are too old for raises if it changes results, and is left out if it only chooses the plan.
+        """
         if self._takes_top_k:
             return options
         if (feature := newer_feature(args, options, labels_at)) is not None:
-            self._owner._refuse(feature)
-        return for_older_kernels(options)
-
-    def _understood(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Leaves out what these kernels are too old for, and says so. Both options only choose a call's plan."""
+            raise LoadError(f"{self._owner._too_old(feature)}. Load a newer revision, or write the snapshot again")
+        options = for_older_kernels(options)
         if self._takes_hints:
             return options
-        options = dict(options)
         if options.pop("differentiate", None):
             self._owner._lacks("differentiate")
         if isinstance(budget := options.get("memory_budget"), str) and budget == "auto":
@@ -56,19 +57,19 @@ class Kernels:
         return self._auto if name == "auto" else name
 
     def token_logprobs(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        options = self._served(args, options, labels_at=1)
+        options = self._understood(options, args, labels_at=1)
         return self._module.token_logprobs(*args, backend=self._backend(backend), **options)
 
     def linear_logprobs(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        options = self._understood(self._served(args, options, labels_at=2))
+        options = self._understood(options, args, labels_at=2)
         return self._module.linear_logprobs(*args, backend=self._backend(backend), **options)
 
     def linear_cross_entropy(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        options = self._understood(self._served(args, options))
+        options = self._understood(options, args)
         return self._module.linear_cross_entropy(*args, backend=self._backend(backend), **options)
 
     def linear_jsd(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        options = self._understood(self._served(args, options))
+        options = self._understood(options, args)
         return self._module.linear_jsd(*args, backend=self._backend(backend), **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -166,24 +167,21 @@ class Loaded:
             low_rank_dtype=dtype if low_rank_dtype is None else low_rank_dtype,
         )
         tensors = {"use_support": model.use_support or None, "low_rank": model.low_rank or None}
-        served = self._kernels._served((), options | tensors)
-        options = self._kernels._understood({name: value for name, value in served.items() if name not in tensors})
+        self._kernels._understood(tensors)  # The rehearsal draws these itself, so they are only checked here.
+        options = self._kernels._understood(options)
         rehearsal = rehearsal_for(self._found.module, model, functions, differentiate, options)
         check_options(self._found.module, rehearsal)
         if self.backend == "triton":
             self._fall_back(triton_fault(self._found.module, rehearsal))
 
+    def _too_old(self, feature: str) -> str:
+        return f"the kernels of revision {self.revision} are too old for {feature}"
+
     def _lacks(self, option: str) -> None:
-        why = f"the kernels of revision {self.revision} are too old for {option}"
+        why = self._too_old(option)
         if self._strict:
             raise LoadError(f"{why}. strict=True does not allow the default plan in its place")
         warn_of_fallback(f"loss-head is using the default plan, with the same results: {why}")
-
-    def _refuse(self, feature: str) -> None:
-        raise LoadError(
-            f"the kernels of revision {self.revision} are too old for {feature}. Load a newer revision, or write the "
-            "snapshot again"
-        )
 
     def _fall_back(self, fault: str | None) -> None:
         if fault is None:
