@@ -10,7 +10,17 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import loss_head
-from harness import DEVICE, assert_fields, assert_gradients, expect, gradients, head, logits, pair, randn, tensor
+from harness import (
+    DEVICE,
+    assert_fields,
+    assert_gradients,
+    expect,
+    gradients,
+    logits,
+    operands_of,
+    randn,
+    tensor,
+)
 from ranks import COLLECTIVES, Outcome, joined, logged_collectives, own_inputs
 
 LOGITS, LOGPROBS, CE, JSD = NAMES = "token_logprobs", "linear_logprobs", "linear_cross_entropy", "linear_jsd"
@@ -18,7 +28,7 @@ OPTION = "an option"
 
 
 def inputs_for(name, tokens=8, vocab=64):
-    inputs = {LOGITS: logits, JSD: pair}.get(name, head)(tokens, vocab=vocab)
+    inputs = operands_of(name, tokens, vocab)
     return inputs if name == JSD else inputs | {"labels": inputs["labels"] % 60}
 
 

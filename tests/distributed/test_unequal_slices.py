@@ -8,7 +8,21 @@ import torch
 
 import harness
 import loss_head
-from harness import BF16, DEVICE, FP16, FP32, expect, head, logits, low_rank, pair, randn, relative_error, token_ids
+from harness import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    expect,
+    head,
+    logits,
+    low_rank,
+    operands_of,
+    pair,
+    randn,
+    relative_error,
+    token_ids,
+)
 from ranks import compare, one_rank, own_inputs
 
 LOGITS, LOGPROBS, CE, JSD = NAMES = "token_logprobs", "linear_logprobs", "linear_cross_entropy", "linear_jsd"
@@ -81,7 +95,7 @@ def with_starts(group, name, inputs, starts, vocab_size):
     [((0, 31), None, "0 to 32, 31 to 62"), ((31, 0), 63, "31 to 63, 0 to 31"), ((0, 32), 64, "0 to 32, 32 to 63")],
 )
 def test_slices_that_do_not_cover_the_vocabulary(ranks, name, starts, vocab_size, spans):
-    inputs = {LOGITS: logits, JSD: pair}.get(name, head)(8, vocab=63)
+    inputs = operands_of(name, 8, 63)
     for message, entropy in ranks.run(2, with_starts, name, inputs, starts, vocab_size):
         assert DEVICE.type != "cpu" or spans in message
         assert entropy.isnan().all()

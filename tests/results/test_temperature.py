@@ -18,7 +18,7 @@ from harness import (
     gradients,
     head,
     head_for,
-    logits,
+    operands_of,
     pair,
     randn,
     same_bits,
@@ -28,8 +28,8 @@ from harness import (
 LOGITS, LOGPROBS, CE, JSD = NAMES = "token_logprobs", "linear_logprobs", "linear_cross_entropy", "linear_jsd"
 
 
-def inputs_for(name, tokens=5):
-    return {LOGITS: logits, JSD: pair}.get(name, head)(tokens, vocab=40)
+def inputs_for(name):
+    return operands_of(name, 5, 40)
 
 
 def per_token(name, inputs, **options):

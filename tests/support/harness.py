@@ -62,6 +62,11 @@ def logits(tokens=6, vocab=300, dtype=BF16, spread=3.0):
     return {"logits": values, "labels": torch.randint(vocab, shape).to(DEVICE)}
 
 
+def operands_of(name, tokens, vocab):
+    """Keyword arguments for the function of this name."""
+    return {"token_logprobs": logits, "linear_jsd": pair}.get(name, head)(tokens, vocab=vocab)
+
+
 def token_ids(shape, count, vocab, padded=0.2, including=None):
     """With repeats and padding. One of each row's is the row's entry of `including`."""
     ids = torch.randint(vocab, (*shape, count)).masked_fill(torch.rand(*shape, count) < padded, -1).to(DEVICE)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import loss_head
-from harness import ALL_OUTPUTS, DEVICE, gradients, head, logits, pair, randn, same_bits, tensor
+from harness import ALL_OUTPUTS, DEVICE, gradients, head, logits, operands_of, randn, same_bits, tensor
 
 LOGITS, LOGPROBS, CE = LABELLED = ("token_logprobs", "linear_logprobs", "linear_cross_entropy")
 JSD = "linear_jsd"
@@ -104,7 +104,7 @@ MISTAKES = [
 
 
 def inputs_for(name):
-    return {LOGITS: logits, JSD: pair}.get(name, head)(tokens=4, vocab=8)
+    return operands_of(name, 4, 8)
 
 
 @pytest.mark.parametrize(
