@@ -62,6 +62,10 @@ def top_k_and_low_rank():
 def pointers():
     products.matmul.has_out_dtype = lambda *_: False
     linear(FP16, 35, skip_ignored=False)
+    # A transposed head is read in whole runs of 16 bytes, and this one's last run ends its allocation.
+    inputs = head(389, 72, 1008)
+    inputs["weight"] = inputs["weight"].T.contiguous().T[:1001]
+    backward(loss_head.linear_logprobs(**inputs | {"labels": inputs["labels"] % 1001}).logprobs)
 
 
 PARTS = {
