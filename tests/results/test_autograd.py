@@ -1,6 +1,7 @@
 """The functions as ordinary torch ops."""
 
 import dataclasses
+import gc
 import itertools
 import math
 
@@ -53,6 +54,26 @@ def test_a_frozen_head_allocates_nothing_of_its_size(backend):
         loss_head.linear_cross_entropy(**inputs, backend=backend).loss.backward()
     sizes = [max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events()]
     assert 0 < max(size for size, event in zip(sizes, profile.events()) if event.name.startswith("aten::empty")) < 2**22
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_no_reference_cycle_holds_a_finished_call_s_tensors(compiles):
+    """Such a cycle would keep the scratch until Python collects it, and the compiler's CUDA graphs would raise."""
+
+    def loss(hidden, weight, labels):
+        return loss_head.linear_cross_entropy(hidden * 2, weight, labels).loss
+
+    function = torch.compile(loss, fullgraph=True, backend="aot_eager") if compiles else loss
+    function(**head()).backward()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        function(**head()).backward()
+        gc.collect()
+        assert [value.shape for value in gc.garbage if type(value) is torch.Tensor] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_per_token_upstream(backend):

@@ -6,7 +6,6 @@ most, so all the flags travel as the bits of one integer.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -68,18 +67,17 @@ def flat_options(options: Options) -> list[Any]:
 
 def read_arguments(arguments: Sequence[Any], records: Sequence[Any]) -> tuple[Any, ...]:
     """Returns the options, then the records of tensors."""
-    values, places = iter(arguments), itertools.count()
-
-    def option(hint: str) -> Any:
-        if hint in _NESTED:
-            return _NESTED[hint](*[option(inner) for _, inner in _FIELDS[_NESTED[hint]]])
-        place = next(places)
-        if hint == "bool":
-            return bool(arguments[-1] >> place & 1)
-        return tuple(filter(None, next(values).split(","))) if hint == _NAMES else next(values)
-
+    values, leaves = iter(arguments), []
     tensors = [record(*[next(values) for _ in record._fields]) for record in records]
-    return Options(*[option(hint) for _, hint in _FIELDS[Options]]), *tensors
+    for place, (_, hint) in enumerate(_LEAVES):
+        value = bool(arguments[-1] >> place & 1) if hint == "bool" else next(values)
+        leaves.append(tuple(filter(None, value.split(","))) if hint == _NAMES else value)  # type: ignore[union-attr]
+    return _from_leaves(Options, iter(leaves)), *tensors
+
+
+def _from_leaves(record: Any, leaves: Iterator[Any]) -> Any:
+    """As a closure this would refer to itself, and that cycle would hold a call's scratch until Python collects it."""
+    return record(*[_from_leaves(_NESTED[h], leaves) if h in _NESTED else next(leaves) for _, h in _FIELDS[record]])
 
 
 def is_absent(result: Tensor) -> bool:
