@@ -159,7 +159,8 @@ def test_the_cache_may_be_named_with_a_tilde_or_not_at_all(hub, home, tmp_path):
         for cache in ("~/kernels", ""):
             program.run(f"os.environ['KERNELS_CACHE'] = {cache!r}")
             assert program.load(REPO, timeout=120, strict=True).get("source") == "hub"
-        assert (sorted(os.listdir()), os.listdir(home)) == (["hf", "home"], ["kernels"])
+        in_home = set(os.listdir(home)) - {".nv"}  # NVIDIA's driver keeps a cache of its own.
+        assert (sorted(os.listdir()), in_home) == (["hf", "home"], {"kernels"})
 
         os.symlink("loop", "loop")
         for cache, why in (("loop", "loop of symbolic links"), ("~no-such-user/kernels", "KERNELS_CACHE")):
