@@ -89,13 +89,14 @@ def merge_slab(
         token_stats[Stat.SHARE] += (width - has_target.float()) / vocab
         del shares
 
-    exponents, shift = times_factor(gaps, as_column(logit_factor)).clamp_min_(-UNDERFLOW), drop * logit_factor
+    exponents, shift = times_factor(gaps, as_column(logit_factor)), drop * logit_factor
     exps, decay = exponents.exp(), shift.clamp_min_(-UNDERFLOW).exp()
     if wanted & Wanted.TAIL:
         below = torch.where(exponents < 0, exps, 0).sum(1)
         token_stats[Stat.TAIL] = torch.where(drop < 0, decay * mass, token_stats[Stat.TAIL]) + below
     if wanted & Wanted.ENTROPY:
-        token_stats[Stat.MOMENT].sub_(shift * mass).mul_(decay).sub_(exponents.mul_(exps).sum(1))
+        # A masked column gives -inf times 0, which `nansum` leaves out. A logit of NaN still shows in the mass.
+        token_stats[Stat.MOMENT].sub_(shift * mass).mul_(decay).sub_(exponents.mul_(exps).nansum(1))
     mass.mul_(decay).add_(exps.sum(1))
     if wanted & Wanted.SQUARES:
         token_stats[Stat.SQUARES].mul_(decay.square()).add_(torch.square(exps, out=exponents).sum(1))
