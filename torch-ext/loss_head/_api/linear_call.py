@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd.cast import cast_head
 from .._common.options import Options, Sharding
 from .._common.records import Inputs
 from .._engine.auto_budget import auto_budget, has_saved_tensor_hooks
@@ -29,7 +30,7 @@ def linear_call(
     **checked: Any,
 ) -> tuple[Options, Inputs]:
     """Checks the keywords that are named here. `tensors` and `checked` are further fields of the two records."""
-    grad_enabled, (rows, head) = torch.is_grad_enabled(), gemm_operands(hidden, weight)
+    grad_enabled, (rows, head) = torch.is_grad_enabled(), gemm_operands(hidden, weight, check.backend(backend))
     budget, learns = check.memory_budget(memory_budget), grad_enabled and weight.requires_grad
     if low_rank is not None:
         left, right = low_rank_operands(low_rank, hidden, weight, head.dtype)
@@ -38,7 +39,7 @@ def linear_call(
         checked["low_hidden_grad"] = grad_enabled and low_rank[0].requires_grad
         checked["low_weight_grad"] = grad_enabled and low_rank[1].requires_grad
     options = Options(
-        backend=check.backend(backend),
+        backend=backend,
         hidden_grad=grad_enabled and hidden.requires_grad,
         weight_grad=learns,
         bias_grad=grad_enabled and bias is not None and bias.requires_grad,
@@ -74,7 +75,7 @@ def _may_donate(weight: Tensor, head: Tensor, sharding: Sharding) -> bool:
     return head.shape[0] <= sharding.room and not has_saved_tensor_hooks()
 
 
-def gemm_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def gemm_operands(hidden: Tensor, weight: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     """Returns `[tokens, H]` and `[V, H]` in one dtype. The bias needs no cast: it is added to the FP32 accumulator."""
     dtype = hidden.dtype
     if check.is_autocast(hidden):
@@ -82,7 +83,7 @@ def gemm_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     elif dtype != weight.dtype:
         dtype = torch.promote_types(dtype, weight.dtype)
     hidden = hidden if hidden.dtype == dtype else hidden.to(dtype)
-    weight = weight if weight.dtype == dtype else weight.to(dtype, memory_format=torch.contiguous_format)
+    weight = weight if weight.dtype == dtype else cast_head(weight, dtype, backend)
     return hidden if hidden.ndim == 2 else hidden.reshape(-1, hidden.shape[-1]), weight
 
 

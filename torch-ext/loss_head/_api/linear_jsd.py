@@ -76,7 +76,7 @@ def linear_jsd(
     tensors = {"labels": labels, "teacher_bias": None if teacher_bias is None else teacher_bias.detach()}
     tensors["temperature"] = check.temperatures(temperature, name, rows)
     tensors["teacher_hidden"], tensors["teacher_weight"] = gemm_operands(
-        teacher_hidden.detach(), teacher_weight.detach()
+        teacher_hidden.detach(), teacher_weight.detach(), backend
     )
     options, inputs = linear_call(
         *(hidden, weight, bias, tensors),

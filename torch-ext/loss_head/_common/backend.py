@@ -226,6 +226,9 @@ class Backend(Protocol):
         `scatter` may be longer than `scale`. The further rows that it names get zeros.
         """
 
+    def widen(self, values: Tensor) -> Tensor:
+        """Returns an FP32 copy of a 16-bit matrix."""
+
     def scale_into_fp16(self, states: Gather, scale: Tensor) -> Tensor:
         """Fills `states.out` with `scale * X / factor`. Returns the factor, a power of two that fills fp16's range."""
 

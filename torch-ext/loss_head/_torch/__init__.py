@@ -11,6 +11,7 @@ from .gradients import (
     scale_into_fp16,
     scale_rows,
     skips_rows,
+    widen,
 )
 from .ranks import join, raise_exp_offset
 from .scores import finish, write_outputs
@@ -48,5 +49,6 @@ __all__ = [
     "selected_gradient",
     "skips_rows",
     "sum_divergence",
+    "widen",
     "write_outputs",
 ]

@@ -103,6 +103,10 @@ def scale_rows(
         out.index_fill_(0, scatter[len(scale) :].long(), 0)
 
 
+def widen(values: Tensor) -> Tensor:
+    return values.float()
+
+
 def scale_into_fp16(states: Gather, scale: Tensor) -> Tensor:
     torch.index_select(states.source, 0, states.positions, out=states.out)
     sizes = torch.where(scale == 0, 0, scale.abs() * torch.linalg.vector_norm(states.out, torch.inf, dim=1))

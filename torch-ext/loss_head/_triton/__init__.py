@@ -8,7 +8,7 @@ from .logits import logits_gradient, score_logits
 from .outputs import write_outputs
 from .products import multiply, skips_rows
 from .ranks import join, raise_exp_offset
-from .rows import choose_exp_offset, scale_rows
+from .rows import choose_exp_offset, scale_rows, widen
 from .scores import finish
 from .selected import put_selected, read_selected, score_selected, selected_gradient
 from .states import scale_into_fp16
@@ -51,5 +51,6 @@ __all__ = [
     "selected_gradient",
     "skips_rows",
     "sum_divergence",
+    "widen",
     "write_outputs",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -164,3 +165,9 @@ def scale_rows(
         ROWS=_ROWS,
         COLS=_COLS,
     )
+
+
+def widen(values: Tensor) -> Tensor:
+    wide = values.new_empty(values.shape, dtype=torch.float32)
+    scale_rows(values.contiguous(), wide.new_ones(wide.shape[0]), wide)
+    return wide
