@@ -46,6 +46,16 @@ def test_ties_go_to_the_first_id_wherever_the_label_is(backend, name, label):
     assert result.top_ids.tolist() == [[3, 255, 256, 700, 999, 4, 5, 0, 1]]
 
 
+@pytest.mark.parametrize("size", [None, ONE_TILE])
+def test_the_argmax_is_the_first_of_equal_logits_wherever_the_label_is(backend, size):
+    """The first row is all ties, of 0 and -0. The last has its maximum in the last column, in a ragged tile."""
+    rows = torch.full((8, 1000), -1.0).index_fill_(1, torch.tensor([700, 259, 263, 300, 999]), 2)
+    rows[0], rows[0, 0], rows[7, 999] = 0.0, -0.0, 3
+    inputs = inputs_with(LOGPROBS, rows, [0, 0, 258, 259, 263, 700, 999, 259], BF16)
+    result, _ = compare(LOGPROBS, inputs, ["top_logprobs"], top_k=1, backend=backend, memory_budget=size)
+    assert result.top_ids[:, 0].tolist() == [0, *[259] * 6, 999]
+
+
 @pytest.mark.parametrize(("name", "step"), [(LOGITS, 1), (LOGPROBS, -1)])
 def test_1024_of_a_long_sorted_row(backend, name, step):
     """The row is longer than the tiles whose bounds a program holds, and a few tiles have all of its top."""
@@ -74,13 +84,14 @@ def test_a_confident_argmax_keeps_its_logprob_and_gradient(backend, name, dtype)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("skip_ignored", [True, False])
 @pytest.mark.parametrize("junk", [math.nan, INF])
-def test_ignored_rows_and_rows_without_a_softmax(backend, name, skip_ignored, junk):
+@pytest.mark.parametrize("k", [1, 3])
+def test_ignored_rows_and_rows_without_a_softmax(backend, name, skip_ignored, junk, k):
     inputs = logits(3, 300) if name == LOGITS else head(3, vocab=300) | {"skip_ignored": skip_ignored}
     inputs["logits" if name == LOGITS else "hidden"].data[:2, 7] = junk
-    result = getattr(loss_head, name)(**inputs | {"labels": tensor([-100, 5, 5])}, top_k=3, backend=backend)
-    assert result.top_ids[:2].tolist() == [[-1] * 3, [0, 1, 2]]
-    assert result.top_logprobs[0].tolist() == [0] * 3
-    assert result.top_logprobs[1:].isnan().tolist() == [[True] * 3, [False] * 3]
+    result = getattr(loss_head, name)(**inputs | {"labels": tensor([-100, 5, 5])}, top_k=k, backend=backend)
+    assert result.top_ids[:2].tolist() == [[-1] * k, [0, 1, 2][:k]]
+    assert result.top_logprobs[0].tolist() == [0] * k
+    assert result.top_logprobs[1:].isnan().tolist() == [[True] * k, [False] * k]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -106,6 +117,7 @@ def test_it_changes_no_bit_and_none_of_its_own_depend_on_the_batch():
     assert same_bits(whole.top_logprobs, loss_head.linear_logprobs(**inputs, ids=whole.top_ids).id_logprobs)
     some = inputs | {name: inputs[name][130:] for name in ("hidden", "labels")}
     with torch.no_grad():
+        assert same_bits(loss_head.linear_logprobs(**inputs, top_k=1).top_logprobs, whole.top_logprobs[:, :1].clone())
         assert same_bits(loss_head.linear_logprobs(**some, top_k=5).top_logprobs, whole.top_logprobs[130:])
         assert same_bits(loss_head.linear_logprobs(**inputs, top_k=5, memory_budget=0).top_logprobs, whole.top_logprobs)
 

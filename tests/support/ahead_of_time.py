@@ -101,7 +101,7 @@ def demanding_calls():
     for dtype in (torch.float16, torch.float32):
         linear(loss_head.linear_logprobs, 8, dtype, bias=True, entropy=True, skip_ignored=False, **everything)
     linear(loss_head.linear_logprobs, 8, torch.bfloat16, transposed=True, entropy=True)
-    linear(loss_head.linear_logprobs, 8, torch.float16, selected=["ids"])
+    linear(loss_head.linear_logprobs, 8, torch.float16, selected=["ids"], top_k=1)
     from_logits(8, torch.float16, vocab=1001, support=torch.zeros(2, 8, 3, dtype=torch.int32), **everything)
     distil(8, torch.float16, 1, softcap=30.0)
     distil(8, torch.float32, 0)

@@ -55,6 +55,7 @@ def top_k_and_low_rank():
         inputs, temperature = head(tokens, 72, 1001, spread=20.0, ignored=0.1 * (tokens > 1)), randn(tokens).abs() + 0.5
         inputs = keywords(inputs | low_rank(inputs, 5)) | {"temperature": temperature, "memory_budget": budget}
         backward(loss_head.linear_logprobs(**inputs, top_k=131).top_logprobs)
+        backward(loss_head.linear_logprobs(**inputs, top_k=1).top_logprobs)
         loss_head.linear_cross_entropy(**inputs).loss.backward()
         backward(loss_head.token_logprobs(**logits(tokens, 1001), top_k=3, temperature=temperature).top_logprobs)
 

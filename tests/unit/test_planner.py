@@ -99,9 +99,9 @@ def test_blocks_tile_the_head_within_the_budget_and_the_stash(options, tokens, s
     exps = 0 if chosen.strategy is Strategy.STATISTICS else entries * options.itemsize
     statistics = entries // 128 * 4 * (options.wanted.totals + 2 * options.selects)
     # The Triton backend stores the logits of at least one row of tiles, or with no gradient of the whole block.
-    stored = (entries if not exps else min(chosen.rows, 128) * col_pitch(chosen.cols)) * 4 * bool(options.top_k)
+    stored = (entries if not exps else min(chosen.rows, 128) * col_pitch(chosen.cols)) * 4 * (options.top_k > 1)
     fits = exps + max(statistics, stored) <= budget_for(options, chosen.strategy) and stored <= chosen.workspace
-    assert fits or entries <= 128 * 256 or (options.top_k and chosen.cols <= 256)
+    assert fits or entries <= 128 * 256 or (options.top_k > 1 and chosen.cols <= 256)
 
     needed = {
         Strategy.KEEP: exps,

@@ -140,6 +140,11 @@ class Options(NamedTuple):
         return self.selects and (not self.supported or self.mixes_support or self.top_k > 0)
 
     @property
+    def stores_logits(self) -> bool:
+        """Whether the workspace holds FP32 logits, in which the top k are found. The argmax needs none."""
+        return self.top_k > 1
+
+    @property
     def wanted(self) -> Wanted:
         return _wanted(self.outputs, self.selects_from_vocab, self.label_smoothing > 0)
 

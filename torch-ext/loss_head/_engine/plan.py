@@ -59,10 +59,10 @@ def are_many(selected: int, vocab: int) -> bool:
 def budget_for(options: Options, strategy: Strategy) -> int:
     if options.budget is not None:
         return options.budget
-    if not options.top_k:
+    if not options.stores_logits:
         return _default_budget(options, strategy)
-    if strategy is Strategy.STATISTICS:  # Each block costs k steps, so only the argmax can afford many small ones.
-        return 224 * MIB if options.top_k == 1 else _MOST_TOP_K_BYTES
+    if strategy is Strategy.STATISTICS:  # Each block costs k steps, so there should be few.
+        return _MOST_TOP_K_BYTES
     return _default_budget(options, strategy) + _MOST_TOP_K_BYTES // 2
 
 
@@ -104,7 +104,7 @@ def budget_holding(options: Options, rows: int) -> int:
 def budget_range(options: Options, total: int) -> tuple[int, int]:
     """Returns the budget that this call gets, and the budget beyond which it becomes no faster."""
     strategy, whole = choose_strategy(options, total), budget_holding(options, total)
-    whole += _MOST_TOP_K_BYTES if options.top_k else 0
+    whole += _MOST_TOP_K_BYTES if options.stores_logits else 0
     if strategy is Strategy.STATISTICS:
         whole = 0
     elif strategy in (Strategy.FROZEN, Strategy.RECOMPUTE):
@@ -121,7 +121,7 @@ def _workspace(options: Options, strategy: Strategy) -> int:
     budget = budget_for(options, strategy)
     if strategy is Strategy.STATISTICS:
         return budget
-    return max(workspace_of(budget), min(budget // 3, _MOST_TOP_K_BYTES) if options.top_k else 0)
+    return max(workspace_of(budget), min(budget // 3, _MOST_TOP_K_BYTES) if options.stores_logits else 0)
 
 
 def _entries(options: Options, strategy: Strategy) -> int:
@@ -129,7 +129,7 @@ def _entries(options: Options, strategy: Strategy) -> int:
     budget = budget_for(options, strategy)
     if strategy is Strategy.STATISTICS:
         # For each token and tile, the backend holds the totals and where the tile's selected columns start.
-        numbers = options.wanted.totals + 2 * options.selects + (NARROWEST_TILE if options.top_k else 0)
+        numbers = options.wanted.totals + 2 * options.selects + (NARROWEST_TILE if options.stores_logits else 0)
         entries = budget * NARROWEST_TILE // (4 * numbers)
     else:
         entries = (budget - _workspace(options, strategy)) // options.itemsize
@@ -206,7 +206,7 @@ def choose_plan(options: Options, total: int, scored: int, parallel_tiles: int) 
     if strategy in (Strategy.STATISTICS, Strategy.FROZEN):
         limit = min(limit, _MAX_ROWS * 2 // options.itemsize)
     rows = even_rows(max(tokens, 1), limit)
-    if options.top_k:  # The workspace must hold the FP32 logits of one row of tiles.
+    if options.stores_logits:  # The workspace must hold the FP32 logits of one row of tiles.
         entries = min(entries, rows * max(workspace // 4 // min(rows, TILE_ROWS), TILE_COLS))
     cols = _block_cols(rows, options.sharding.widest, entries, parallel_tiles)
     cols = options.sharding.room if cols >= options.sharding.widest else cols

@@ -35,6 +35,7 @@ class EpilogueOutputs(NamedTuple):
     totals: tl.constexpr
     wanted: tl.constexpr
     selected: Any = None
+    argmax: Any = None
 
 
 def new_epilogue_outputs(block: Block, tile: Tile, token_stats: Tensor | None, wanted: Wanted) -> EpilogueOutputs:

@@ -19,7 +19,7 @@ from .layout import EARLIER, EXP_OFFSET, TARGET, WANT_TOP1
 from .merge import merge_tiles, new_epilogue_outputs, store_partials
 from .numerics import LOWEST, NEG_INF, as_column, split_columns, tempered, times_slope
 from .projection import Projection, store_part
-from .top_k import merge_top
+from .top_k import Argmax, merge_top, record_argmax
 from .totals import add, empty, summarise
 
 
@@ -54,6 +54,8 @@ def _take_out_targets(unscaled_logits: tl.tensor, place: tl.tuple, outputs: tl.t
             unscaled_logit += tl.sum(column_parts(tl.where(is_target, unscaled_logits, 0.0), TILE.parts)[part], 1)
             unscaled_logits = opaque(tl.where(is_target, NEG_INF, unscaled_logits))
     top = tl.max(unscaled_logits, 1)
+    if outputs.argmax is not None:
+        record_argmax(unscaled_logits, top, unscaled_logit, place, outputs.argmax)
 
     token_stats, has_target = (outputs.token_stats + place.rows, (place.targets >= 0) & (place.targets < TILE.cols))
     store_in_layout(token_stats + TARGET * outputs.stats_pitch, unscaled_logit, has_target)
@@ -142,7 +144,7 @@ def score_block(
     summed: Tensor | None = None,
     finishes: bool = False,
 ) -> None:
-    if block.top_keys is None:
+    if block.top_keys is None or block.top_keys.shape[1] == 1:
         _score(block, token_stats, wanted, exps, summed, finishes, None)
         return
     # The top k are found in stored FP32 logits, so the block is taken as many rows at a time as the workspace holds.
@@ -166,11 +168,13 @@ def _score(
 ) -> None:
     projection = Projection(block, exps)
     outputs = new_epilogue_outputs(block, projection.tile, token_stats, wanted)
-    if block.selected is None:
-        projection.run(_statistics_epilogue, outputs, logits_out=logits_out)
-    else:
+    state = outputs
+    if block.selected is not None:
         by_tile = _selected_by_tile(block.selected, block.first, projection.tile.cols, len(outputs.partials))
-        projection.run(_statistics_epilogue, outputs._replace(selected=by_tile), logits_out=logits_out)
+        state = state._replace(selected=by_tile)
+    if block.top_keys is not None and logits_out is None:
+        state = state._replace(argmax=Argmax(block.top_keys, block.first))
+    projection.run(_statistics_epilogue, state, logits_out=logits_out)
     if logits_out is not None:
         merge_top(block, logits_out, outputs.partials, projection.tile.cols)
     redo_tiles = merge_tiles(block, projection.tile, outputs, exps is not None, summed, finishes)

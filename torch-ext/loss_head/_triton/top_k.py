@@ -17,7 +17,7 @@ from torch import Tensor
 from .._common import top_keys as keys
 from .._common.blocks import Block, Logits
 from .launcher import launch
-from .numerics import NEG_INF, to_unscaled_logits
+from .numerics import NEG_INF, split_columns, to_unscaled_logits
 from .strided import row_addresses, rows_of
 from .tiles import rows_per_program
 
@@ -25,6 +25,13 @@ _LAST_COLUMN, _NO_KEY, _ABOVE_ALL_KEYS = (tl.constexpr(value) for value in (keys
 # A program holds the bounds of this many tiles at a time.
 _TILES = tl.constexpr(128)
 _LOGITS_TILE_COLS = 256
+
+
+class Argmax(NamedTuple):
+    """Where a projection's epilogue records the top 1, which needs no stored logits."""
+
+    top_keys: Tensor
+    first: int  # the block's first column
 
 
 class _TileTops(NamedTuple):
@@ -39,6 +46,23 @@ class _TileTops(NamedTuple):
 def _to_keys(unscaled_logits: tl.tensor, columns: tl.tensor) -> tl.tensor:
     bits = tl.where(unscaled_logits == 0, 0.0, unscaled_logits).to(tl.int32, bitcast=True)
     return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) + (columns * -1 + _LAST_COLUMN).to(tl.int64)
+
+
+@triton.jit
+def record_argmax(
+    unscaled_logits: tl.tensor, top: tl.tensor, target_logit: tl.tensor, place: tl.tuple, argmax: tl.tuple
+) -> None:
+    """Raises each row's one key to a projected tile's highest. The tile and its maxima, `top`, leave out the targets.
+
+    A maximum does not depend on the order in which the tiles arrive.
+    """
+    COLS: tl.constexpr = unscaled_logits.shape[1]
+    coarse, fine = split_columns(COLS)
+    first = argmax.first + place.col
+    key = _to_keys(top, first + tl.min(tl.where(unscaled_logits == top[:, None], coarse, COLS) + fine, 1))
+    has_target = (place.targets >= 0) & (place.targets < COLS)
+    key = tl.maximum(key, tl.where(has_target, _to_keys(target_logit, first + place.targets), _NO_KEY))
+    tl.atomic_max(argmax.top_keys + place.rows, key, place.in_block, sem="relaxed")
 
 
 @triton.jit
