@@ -215,5 +215,4 @@ class Projection:
                 TILE=constants_of(tile, self._flattens and redo_tiles is None, False, self._across),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
-                **({} if tile.registers is None else {"maxnreg": tile.registers}),
             )

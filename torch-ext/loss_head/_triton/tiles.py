@@ -26,14 +26,13 @@ class Tile(NamedTuple):
     # hit one bank of shared memory. So the tile is computed transposed, from a transposed copy of the hidden states.
     swapped: bool = False
     tf32: bool = False
-    registers: int | None = None  # A limit for each thread, which lets more programs share a multiprocessor.
 
 
 HOPPER = Tile(128, 256, 64, warps=8, stages=3, group=16, parts=2, descriptors=True, persistent=True)
 HOPPER_PRODUCT = Tile(128, 256, 64, warps=8, stages=4, group=4, descriptors=True, persistent=True)
-# Two programs with any of the next four tiles fit a multiprocessor, so one's epilogue runs beside the other's main
+HOPPER_POINTERS = HOPPER._replace(descriptors=False, persistent=False)
+# Two programs with any of the next three tiles fit a multiprocessor, so one's epilogue runs beside the other's main
 # loop. All have 128 columns in one part, and so add a token's exponentials in the same order.
-HOPPER_POINTERS = Tile(128, 128, 64, warps=8, stages=3, group=16, registers=128)
 BLACKWELL = Tile(128, 128, 64, warps=4, stages=3, group=16, descriptors=True)
 # From here on, the tiles fit the 99 KiB of shared memory of the smallest NVIDIA GPUs, or the 64 KiB of AMD's.
 SMALL_BLACKWELL = Tile(128, 128, 32, warps=4, stages=4, group=16, descriptors=True)
