@@ -8,9 +8,10 @@ from ._loading.loaded import Loaded
 from ._megatron import megatron_output_processor, patch_megatron
 from ._megatron.heads import OutputProcessor as _OutputProcessor
 from ._patch import Patch
-from ._transformers import ModelPatch, patch_transformers
+from ._transformers import ModelPatch, patch_transformers, score
 from ._trl import patch_trl
 
+__version__ = "0.1.0"
 __all__ = [
     "FallbackWarning",
     "LoadError",
@@ -22,6 +23,7 @@ __all__ = [
     "patch_megatron",
     "patch_transformers",
     "patch_trl",
+    "score",
 ]
 
 # A pickle names the module of each class and function in it. Stored ones may use these earlier names.

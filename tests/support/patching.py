@@ -1,5 +1,7 @@
 """A step of a model, stock and under `patch_transformers`."""
 
+import contextlib
+
 import torch
 from torch.nn import functional
 
@@ -14,7 +16,29 @@ def step(model, **inputs):
     torch.manual_seed(0)
     outputs = model(**tiny.batch() | inputs)
     (outputs[0] * 3).backward()
-    return outputs, {name: value.grad.clone() for name, value in model.named_parameters() if value.grad is not None}
+    return outputs, gradients_of(model)
+
+
+def gradients_of(model):
+    return {name: value.grad.clone() for name, value in model.named_parameters() if value.grad is not None}
+
+
+@contextlib.contextmanager
+def no_logits(expected=True):
+    """Checks that no linear layer has an output as wide as the vocabulary, or with False that one has."""
+    widths, linear = set(), functional.linear
+
+    def watched(hidden, weight, bias=None):
+        widths.add(len(weight))
+        return linear(hidden, weight, bias)
+
+    functional.linear = watched
+    try:
+        yield
+    finally:
+        functional.linear = linear
+    assert widths
+    assert (tiny.VOCAB not in widths) == expected
 
 
 def patched(model, **options):

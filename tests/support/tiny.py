@@ -32,6 +32,17 @@ def model(family="llama", seed=0, **options):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(DEVICE)
 
 
+def bart():
+    """An encoder-decoder, which adds a bias after its head."""
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": 48}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.BartConfig(vocab_size=VOCAB, d_model=WIDTH, init_std=0.2, **halves)
+    built = transformers.BartForConditionalGeneration(config)
+    built.final_logits_bias.normal_()
+    return built.to(DEVICE)
+
+
 def with_lora(base, **options):
     import peft
 

@@ -136,7 +136,7 @@ SERVED = {
     "twice": lambda z, y: plain_loss(z[:1], y[:1]) + plain_loss(z[1:] * 2, y[1:]),
 }
 UNSERVED = {
-    "add": lambda z, y: plain_loss(z + torch.arange(160, device=DEVICE) / 99, y),
+    "add": lambda z, y: plain_loss(z + torch.arange(9 * 160, device=DEVICE).view(9, 160).sin(), y),
     "radd": lambda z, y: plain_loss(1.0 + z, y),
     "sigmoid": lambda z, y: plain_loss(9 * torch.sigmoid(z / 2), y),
     "mul": lambda z, y: plain_loss(z * -1.0, y),
@@ -214,7 +214,7 @@ def with_another_loss(model):
 @pytest.mark.parametrize(
     ("alter", "message"),
     [
-        (lambda model: tiny.with_lora(model, target_modules=["lm_head"]), "peft.*Linear with a forward of its own"),
+        (lambda model: tiny.with_lora(model, target_modules=["lm_head"], use_dora=True), "DoRA"),
         (quantised, "qat.*Linear with a forward of its own"),
         (compressed, "a Compressed of torch.float32"),
         (lambda model: model.double(), "torch.float64"),

@@ -8,6 +8,7 @@ from ._api.linear_logprobs import linear_logprobs
 from ._api.results import CrossEntropy, Divergence, TokenScores
 from ._api.token_logprobs import token_logprobs
 
+__version__ = "0.1.0"
 __all__ = [
     "CrossEntropy",
     "Divergence",

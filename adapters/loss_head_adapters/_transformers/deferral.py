@@ -1,7 +1,8 @@
-"""Defers the head during one forward with labels: the head returns `LazyLogits` instead of computing logits."""
+"""Defers the head during one forward: the head returns `LazyLogits` instead of computing logits."""
 
 from __future__ import annotations
 
+import numbers
 import threading
 from typing import Any
 
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._patch import Patch
-from .head_module import HeadModule, head_fault
-from .late_read import LateRead
+from .head_module import HeadModule
 from .lazy_logits import Projection, map_stand_ins, real
+from .models import path_to
 from .on_demand import with_logits_on_demand
 from .trainer import trainer_may_read_logits
 
@@ -20,6 +21,7 @@ _NOT_CALLED = (
     "the model does not call it with hidden states alone. "
     "TRL's loss_type='chunked_nll' has a head of its own, so there use patch_trl with TRL 1.17.1 or later"
 )
+ANOTHER_THREAD = "another thread is calling the model"
 _swapping = threading.Lock()
 
 
@@ -30,9 +32,9 @@ def _saved_tensor_hooks() -> Any:
 class _DeferredHead:
     """Replaces the head in its parent module, so that the head's hooks fire only when something is computed."""
 
-    def __init__(self, head: HeadModule, projections: list[Projection]) -> None:
+    def __init__(self, head: HeadModule, projections: list[Projection], lasts: bool) -> None:
         self._head, self._projections, self._thread = head, projections, threading.get_ident()
-        self._saving = _saved_tensor_hooks()
+        self._saving, self._takes_operands = _saved_tensor_hooks(), lasts or head.is_adapted
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -41,12 +43,13 @@ class _DeferredHead:
         projection = Projection(self._head, args[0])
         self._projections.append(projection)
         logits = projection.logits()
-        if _saved_tensor_hooks() == self._saving:
-            return logits
         # New saved-tensor hooks mean a checkpoint. Backward will rerun this code with the real head, so forward must
         # use it too.
-        projection.make_real("the model calls it inside a checkpoint")
-        return logits._real
+        if _saved_tensor_hooks() != self._saving:
+            projection.make_real("the model calls it inside a checkpoint")
+        elif self._takes_operands:
+            projection.take_operands()
+        return logits if logits._real is None else logits._real
 
     @torch.compiler.disable
     def __getattr__(self, name: str) -> Any:
@@ -54,32 +57,50 @@ class _DeferredHead:
 
 
 class Deferral:
-    def __init__(self, patch: Patch, head: nn.Module, parent: nn.Module, name: str, on_demand: bool) -> None:
-        self._patch, self._on_demand = patch, on_demand
-        self._head = HeadModule(head, parent, name, patch)
+    def __init__(self, head: HeadModule, lasts: bool) -> None:
+        self._patch, self._head, self._on_demand = head.patch, head, False
         self._projections: list[Projection] = []
-        self._head.replace_with(_DeferredHead(self._head, self._projections))
+        head.replace_with(_DeferredHead(head, self._projections, lasts))
 
     @staticmethod
     @torch.compiler.disable
     def begin(model: Any, patch: Patch, on_demand: bool) -> Deferral | None:
         """Swaps the head out. Returns None if it is unsupported, or if another patch or thread has swapped it."""
+        if (deferral := Deferral._swap(model, patch, _loss_fault(model), lasts=False)) is not None:
+            deferral._on_demand = on_demand or trainer_may_read_logits(model)
+        return deferral
+
+    @staticmethod
+    def begin_lasting(model: Any, patch: Patch, has_labels: bool) -> Deferral | None:
+        """Does the same for logits that the kernels may still be given after the forward."""
+        return Deferral._swap(model, patch, _loss_fault(model) if has_labels else None, lasts=True)
+
+    @staticmethod
+    def _swap(model: Any, patch: Patch, fault: str | None, lasts: bool) -> Deferral | None:
         with _swapping:
-            head = model.get_output_embeddings()
-            if isinstance(head, _DeferredHead):
-                if head._thread != threading.get_ident():
-                    patch._count_declined("another thread is calling the model")
+            module = model.get_output_embeddings()
+            if isinstance(module, _DeferredHead):
+                if module._thread != threading.get_ident():
+                    (patch._decline if lasts else patch._count_declined)(ANOTHER_THREAD)
                 return None
-            path, name = _path_to(model, head)
-            fault = _loss_fault(model) or _path_fault(path) or head_fault(head)
-            if fault is None:
-                return Deferral(patch, head, path[-1], name, on_demand or trainer_may_read_logits(model))
+            path, name = path_to(model, module)
+            if (fault := fault or _path_fault(path)) is None:
+                head = HeadModule(module, patch, path[-1], name)
+                if (fault := head.fault) is None:
+                    return Deferral(head, lasts)
         patch._decline(fault)
         return None
 
     @torch.compiler.disable
     def restore_head(self) -> None:
         self._head.replace_with(None)
+
+    def report(self) -> str | None:
+        """Declines the forward if it has computed logits or never called the head. Returns why logits were computed."""
+        faults = [projection.why_real for projection in self._projections if projection.why_real is not None]
+        if faults or not self._projections:
+            self._patch._decline(faults[0] if faults else _NOT_CALLED)
+        return faults[0] if faults else None
 
     @torch.compiler.disable
     def finish(self, outputs: Any) -> tuple[Any, str | None]:
@@ -92,30 +113,24 @@ class Deferral:
         for projection in projections:
             if not projection.scored:
                 projection.make_real("the model takes no cross entropy of its logits")
-        faults = [projection.why_real for projection in projections if projection.why_real is not None]
-        wasted = any(projection.scored and projection.why_real is not None for projection in projections)
-        if faults or not projections:
-            self._patch._decline(faults[0] if faults else _NOT_CALLED)
-        if self._on_demand and not faults:
+        fault = self.report()
+        wasted = fault and any(projection.scored and projection.why_real is not None for projection in projections)
+        if self._on_demand and fault is None:
             for projection in projections:
-                projection.keep_open(LateRead(self._patch, self._head.module, projection.hidden, *projection.reached))
+                projection.keep_open()
             return with_logits_on_demand(outputs), None
         outputs = map_stand_ins(real if self._on_demand else lambda logits: logits._real, outputs)
         for projection in projections:
             projection.close()
-        return outputs, faults[0] if wasted else None
+        return outputs, fault if wasted else None
 
 
-def _path_to(model: nn.Module, head: Any) -> tuple[list[nn.Module], str]:
-    """Returns the modules from `model` down to the head's parent, and the head's name in that parent."""
-    for name, child in model._modules.items():  # Most heads are children, which saves a walk through the decoder.
-        if child is head and child is not None:
-            return [model], name
-    for path, module in model.named_modules():
-        if module is head and path:
-            parts = path.split(".")
-            return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))], parts[-1]
-    return [], ""
+def without_zero_count(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The model divides the summed loss by `num_items_in_batch`. As in the kernels, a count of 0 divides by 1."""
+    count = kwargs.get("num_items_in_batch")
+    if not isinstance(count, (Tensor, numbers.Real)):
+        return kwargs
+    return {**kwargs, "num_items_in_batch": count + (count == 0)}  # A branch on a tensor would wait for the GPU.
 
 
 def _path_fault(path: list[nn.Module]) -> str | None:

@@ -1,52 +1,35 @@
-"""Checks whether the kernels can replace a model's head module, and runs them in its place."""
+"""Checks whether the kernels can replace a model's head module, and gets their operands from a call of it.
+
+FSDP, ZeRO-3 and offloading gather a weight only during its module's call, and attach their backward hooks to that
+call's output. So the head is always called, with the forward of its linear layers replaced.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .._common.operands import hooks_on_outputs, operand_fault
 from .._patch import Patch, shadowed
-from .logit_form import Form
+from .anchors import anchor_of
+from .head_operands import Operands, lasting_operands
+from .peft_heads import Layers, forward_slot, with_lora, with_tokens
 
 # Hooks from these packages only gather and release parameters. They do not read the module's output.
 _SHARDERS = ("torch.distributed.fsdp", "torch.distributed._composable", "deepspeed.")
+_Forward = Callable[[Tensor], Tensor]
 
 
-def _linears(head: nn.Module) -> list[Any]:
-    """Returns the head's linear layers. PEFT's `modules_to_save` holds several copies, and calls one of them."""
-    if type(head).__name__ == "ModulesToSaveWrapper":
-        return [head.get_submodule("original_module"), *head.get_submodule("modules_to_save").children()]
-    return [head]
-
-
-def _forward_slot(linear: nn.Module) -> str:
-    """Returns the attribute that holds the layer's own forward.
-
-    Accelerate wraps `forward` to move inputs and load offloaded weights, and keeps the original as `_old_forward`.
-    """
-    return "_old_forward" if "_old_forward" in vars(linear) else "forward"
-
-
-def head_fault(head: nn.Module) -> str | None:
-    for linear in _linears(head):
-        if getattr(getattr(linear, _forward_slot(linear)), "__func__", None) is not nn.Linear.forward:
-            return f"it is a {type(linear).__module__}.{type(linear).__name__} with a forward of its own"
-    for hook in _hooks_on_logits(head):
+def hook_fault(hooks: Iterable[Any]) -> str | None:
+    for hook in hooks:
         if not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS):
             return f"the hook {getattr(hook, '__qualname__', type(hook).__name__)} may need its logits"
     return None
-
-
-def _hooks_on_logits(head: nn.Module) -> Iterator[Any]:
-    yield from hooks_on_outputs(head, *_linears(head))
-    # A pre-hook with keywords counts too. PEFT uses one to split a batch among the head's copies and join their logits.
-    yield from (head._forward_pre_hooks[key] for key in head._forward_pre_hooks_with_kwargs)
 
 
 def _only_runs_forward(head: nn.Module) -> bool:
@@ -57,7 +40,7 @@ def _only_runs_forward(head: nn.Module) -> bool:
         and head._compiled_call_impl is None
         and "forward" not in vars(head)
         and not (head._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks)
-        and not any(True for _ in hooks_on_outputs(head))
+        and next(hooks_on_outputs(head), None) is None
     )
 
 
@@ -71,25 +54,53 @@ def _vocab_size(linear: Any) -> int:
     return shape[0] if len(shape) == 2 else linear.out_features
 
 
-class HeadCall(NamedTuple):
-    """The outcome of a call for the loss, with the layer that the call reached and the input that it got there."""
+class Declined(NamedTuple):
+    """A call of the head that the kernels cannot serve, and that has computed the logits instead."""
 
-    result: Tensor  # The loss, or the logits if there is a fault.
-    fault: str | None
-    linear: nn.Linear
+    why: str
+    logits: Tensor
+
+
+class HeadLoss(NamedTuple):
+    """A loss from the kernels, with the layer that the head's call reached and the input that it got there."""
+
+    loss: Tensor
+    linear: nn.Module
     hidden: Tensor
 
 
 class HeadModule:
-    """A model's head, which its `parent` holds under `name`."""
+    """A model's head as it is now, for the length of one forward. If `fault` is not None, it cannot be served.
 
-    def __init__(self, module: nn.Module, parent: Any, name: str, patch: Patch) -> None:
-        self.module, self._parent, self._name, self._patch = module, parent, name, patch
-        self.vocab_size = _vocab_size(_linears(module)[-1])
+    Attributes:
+        is_adapted: Whether PEFT adds LoRA or trainable tokens to it. Only `operands` includes those.
+    """
+
+    def __init__(self, module: nn.Module, patch: Patch, parent: Any = None, name: str = "") -> None:
+        self.module, self.patch, self._parent, self._name = module, patch, parent, name
         self._replacement: Any = None
+        self._is_plain = _only_runs_forward(module)
+        self._layers = Layers([module], [], [], []) if self._is_plain else Layers.of(module)
+        self.is_adapted = bool(self._layers.loras or self._layers.tokens)
+        self.fault = None if self._is_plain else self._layer_fault()
+        self.vocab_size = 0 if self.fault else _vocab_size(self._layers.linears[-1])
+
+    def _layer_fault(self) -> str | None:
+        projections, wrappers = self._layers.projections(), self._layers.wrappers
+        if fault := self._layers.lora_fault(self.patch.loaded):
+            return fault
+        for linear in projections:
+            if getattr(getattr(linear, forward_slot(linear)), "__func__", None) is not nn.Linear.forward:
+                return f"it is a {type(linear).__module__}.{type(linear).__name__} with a forward of its own"
+        # A pre-hook with keywords counts too. PEFT uses one to split a batch among adapters and join their logits.
+        modules = *wrappers, *projections
+        pre_hooks = (
+            module._forward_pre_hooks[key] for module in modules for key in module._forward_pre_hooks_with_kwargs
+        )
+        return hook_fault(hooks_on_outputs(*modules)) or hook_fault(pre_hooks)
 
     def replace_with(self, replacement: Any) -> None:
-        """Puts `replacement` in the head's place. None puts the head back.
+        """Puts `replacement` in the head's place, which is `name` in `parent`. None puts the head back.
 
         It goes in `_modules`, because a graph compiled before the patch looks for the head there and would miss a
         plain attribute.
@@ -107,59 +118,87 @@ class HeadModule:
         finally:
             self.replace_with(replacement)
 
-    def cross_entropy(self, hidden: Tensor, form: Form, target: Tensor, options: dict[str, Any]) -> HeadCall:
-        """Computes the loss. If the kernels cannot take the operands, computes the logits and gives the reason."""
-        if not _only_runs_forward(self.module):
-            return self._inside_the_call(hidden, form, target, options)
-        return self._loss_or_logits(self.module, self.module, hidden, form, target, options)
+    def operands(self, hidden: Tensor) -> Operands | Declined:
+        """Calls the head once, and returns operands that any kernel may be given until the weights change.
 
-    def _inside_the_call(self, hidden: Tensor, *arguments: Any) -> HeadCall:
-        """Runs the kernels as the head's forward.
-
-        FSDP, ZeRO-3 and offloading gather the weight only during the module's call, and attach their backward hooks
-        to its output.
+        PEFT's own forward runs, so dropout draws what it would have drawn. Under FSDP the operands hold a copy of the
+        gathered weight.
         """
-        calls, thread = [], threading.get_ident()
+        if self._is_plain:
+            if fault := self._operand_fault(self.module, hidden):
+                return Declined(fault, self.module(hidden))
+            return lasting_operands(self.module, hidden)
+        found: list[Operands] = []
+        faults: list[str] = []
 
-        def forward(linear: Any, stock: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-            if threading.get_ident() != thread:
+        def note(operands: Operands, *earlier: Tensor) -> Tensor:
+            found.append(operands)
+            return anchor_of(*operands, *earlier)
+
+        def linear(layer: Any, stock: _Forward, hidden: Tensor) -> Tensor:
+            if fault := self._operand_fault(layer, hidden):
+                faults.append(fault)
                 return stock(hidden)
-            calls.append(call := self._loss_or_logits(linear, stock, hidden, *arguments))
-            # FSDP may cast the output to 16 bits. An empty tensor carries its hooks, and has no value to round.
-            return call.result.reshape(-1)[:0].clone() if call.fault is None else call.result
+            return note(lasting_operands(layer, hidden))
 
-        with contextlib.ExitStack() as stack:
-            for linear in _linears(self.module):
-                slot = _forward_slot(linear)
-                stack.enter_context(shadowed(linear, slot, functools.partial(forward, linear, getattr(linear, slot))))
-            output = self(hidden)
-        call = calls[0]
-        return call._replace(result=call.result + output.sum().to(call.result.device) if call.fault is None else output)
+        def lora_b(scaling: float, layer: Any, stock: _Forward, hidden: Tensor) -> Tensor:
+            return stock(hidden) if faults else note(with_lora(found[-1], lasting_operands(layer, hidden), scaling))
+
+        def tokens(names: list[str], layer: Any, stock: _Forward, hidden: Tensor) -> Tensor:
+            base = layer.base_layer(hidden)
+            if faults:
+                return stock(hidden)
+            return note(with_tokens(found[-1], layer, names, self._layers.spare_rank(self.patch.loaded)), base)
+
+        forwards: dict[nn.Module, Callable[..., Tensor]] = dict.fromkeys(self._layers.linears, linear)
+        for layer, name in self._layers.loras:
+            forwards[layer.lora_B[name]] = functools.partial(lora_b, layer.scaling[name])
+        for layer, names in self._layers.tokens:
+            forwards[layer] = functools.partial(tokens, names)
+        output = self._call_with(forwards, hidden)
+        if faults:
+            return Declined(faults[0], output)
+        operands = found[-1].tied_to(output)
+        return Declined(fault, operands.logits()) if (fault := operand_fault(*operands)) else operands
+
+    def loss(self, hidden: Tensor, compute: Callable[[Operands], Tensor]) -> HeadLoss | Declined:
+        """Runs `compute` as the forward of a head that is not adapted. Unlike `operands`, it copies no weight."""
+        if self._is_plain:
+            return self._loss_or_logits(self.module, self.module, hidden, compute)
+        calls: list[HeadLoss | Declined] = []
+
+        def linear(layer: Any, stock: _Forward, hidden: Tensor) -> Tensor:
+            calls.append(call := self._loss_or_logits(layer, stock, hidden, compute))
+            return call.logits if isinstance(call, Declined) else anchor_of(call.loss)
+
+        output, call = self._call_with(dict.fromkeys(self._layers.linears, linear), hidden), calls[0]
+        if isinstance(call, Declined):
+            return call._replace(logits=output)
+        return call._replace(loss=call.loss + output.sum().to(call.loss.device))
 
     def _loss_or_logits(
-        self,
-        linear: Any,
-        stock: Callable[[Tensor], Tensor],
-        hidden: Tensor,
-        form: Form,
-        target: Tensor,
-        options: dict[str, Any],
-    ) -> HeadCall:
-        weight, bias = linear.weight, linear.bias
-        fault = operand_fault(hidden, weight, bias)
+        self, linear: Any, stock: _Forward, hidden: Tensor, compute: Callable[[Operands], Tensor]
+    ) -> HeadLoss | Declined:
+        if fault := self._operand_fault(linear, hidden):
+            return Declined(fault, stock(hidden))
+        return HeadLoss(compute(Operands(hidden, linear.weight, linear.bias)), linear, hidden)
+
+    def _operand_fault(self, linear: Any, hidden: Tensor) -> str | None:
+        weight = linear.weight
+        fault = operand_fault(hidden, weight, linear.bias)
         if fault is None and weight.shape[0] != self.vocab_size:
-            fault = f"its weight has {len(weight)} rows, where {self.vocab_size} were expected"
-        if fault is not None:
-            return HeadCall(stock(hidden), fault, linear, hidden)
-        result = self._patch.loaded.kernels.linear_cross_entropy(
-            *(form.rows_of(hidden), weight, target.to(hidden.device)),
-            bias=bias,
-            logit_scale=form.logit_scale,
-            softcap=form.softcap,
-            vocab_size=form.shape[-1],
-            memory_budget=self._patch._memory_budget,
-            **options,
-        )
-        self._patch._count_served()
-        self._patch._await_gradient(result.loss)
-        return HeadCall(result.loss, None, linear, hidden)
+            return f"its weight has {len(weight)} rows, where {self.vocab_size} were expected"
+        return fault
+
+    def _call_with(self, forwards: dict[Any, Callable[..., Tensor]], hidden: Tensor) -> Tensor:
+        """Calls the head. In this thread each of these layers runs `forward(layer, its own forward, its input)`."""
+        thread = threading.get_ident()
+
+        def choose(layer: Any, stock: _Forward, hidden: Tensor) -> Tensor:
+            return forwards[layer](layer, stock, hidden) if threading.get_ident() == thread else stock(hidden)
+
+        with contextlib.ExitStack() as stack:
+            for layer in forwards:
+                slot = forward_slot(layer)
+                stack.enter_context(shadowed(layer, slot, functools.partial(choose, layer, getattr(layer, slot))))
+            return self(hidden)

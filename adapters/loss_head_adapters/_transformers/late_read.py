@@ -14,6 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._common.errors import LoadError
 from .._patch import Patch
+from .head_operands import Operands
+
+_ADAPTER_STATE = "_active_adapter", "_disable_adapters", "merged_adapters"
 
 
 class _OptimizerSteps:
@@ -34,20 +37,20 @@ _optimizer_steps = functools.cache(_OptimizerSteps)
 class LateRead:
     """Is made during the forward, and computes the head's output if it is called afterwards.
 
-    The forward gave `hidden` to `head`, and that call reached the layer `linear` with `linear_input`.
+    The forward gave `hidden` to `head`. `reached` holds the operands of that call, or else the layer that it reached
+    and that layer's input.
     """
 
-    def __init__(self, patch: Patch, head: nn.Module, hidden: Tensor, linear: nn.Linear, linear_input: Tensor) -> None:
-        self._patch, self._head, self._hidden = patch, head, hidden
-        self._linear, self._linear_input = linear, linear_input
+    def __init__(self, patch: Patch, head: nn.Module, hidden: Tensor, reached: Operands | tuple[Any, Tensor]) -> None:
+        self._patch, self._head, self._hidden, self._reached = patch, head, hidden, reached
         self._operands = [tensor for tensor in (hidden, *head.parameters()) if not tensor.is_inference()]
         self._head_learns = any(parameter.requires_grad for parameter in head.parameters())
         self._state = self._current_state()
         self._ddp: Any = ddp.DistributedDataParallel._get_active_ddp_module()
 
     def _current_state(self) -> list[Any]:
-        """Returns what the logits depend on: which of PEFT's copies of the head is on, and the operands' versions."""
-        adapters = [str(vars(self._head).get(name)) for name in ("_active_adapter", "_disable_adapters")]
+        """Returns what the logits depend on: which of PEFT's adapters are on, and the operands' versions."""
+        adapters = [str(vars(self._head).get(name)) for name in _ADAPTER_STATE]
         steps = _optimizer_steps().count if self._head_learns else None
         return [*adapters, steps, *(tensor._version for tensor in self._operands)]
 
@@ -58,8 +61,11 @@ class LateRead:
                 "Read `outputs.logits` before the optimizer's step, or call the model inside `with patch.logits():`"
             )
         self._patch._count_declined("the caller reads the logits")
-        sharded = _fsdp_modules_holding(self._linear)
-        logits = self._under_fsdp(sharded) if sharded else self._head(self._hidden)
+        if isinstance(self._reached, Operands):
+            sharded, logits = _fsdp_modules_holding(self._head), self._reached.logits()
+        else:
+            sharded = _fsdp_modules_holding(self._reached[0])
+            logits = _under_fsdp(sharded[0], *self._reached) if sharded else self._head(self._hidden)
         # DDP and FSDP2 start their work in backward from hooks on the model's outputs. The caller may backpropagate
         # from the logits alone, and without these hooks the ranks' gradients would never be averaged.
         for state in (module._get_fsdp_state() for module in sharded):
@@ -68,15 +74,16 @@ class LateRead:
             [logits] = ddp._DDPSink.apply(weakref.ref(self._ddp), logits)
         return logits
 
-    def _under_fsdp(self, sharded: list[Any]) -> Tensor:
-        """Gathers the weight without FSDP2's hooks, which would take a call of the head for the start of a forward."""
-        if not hasattr(self._linear.weight, "full_tensor"):
-            return self._linear.forward(self._linear_input)
-        sharded[0].unshard()
-        try:
-            return self._linear.forward(self._linear_input)
-        finally:
-            sharded[0].reshard()  # Otherwise the next forward would use this copy, and miss the optimizer's step.
+
+def _under_fsdp(sharded: Any, linear: nn.Linear, hidden: Tensor) -> Tensor:
+    """Gathers the weight without FSDP2's hooks, which would take a call of the head for the start of a forward."""
+    if not hasattr(linear.weight, "full_tensor"):
+        return linear.forward(hidden)
+    sharded.unshard()
+    try:
+        return linear.forward(hidden)
+    finally:
+        sharded.reshard()  # Otherwise the next forward would use this copy, and miss the optimizer's step.
 
 
 def _fsdp_modules_holding(linear: nn.Module) -> list[Any]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,10 +18,14 @@ from torch.nn import functional
 
 from .._common.errors import LoadError
 from .._common.operands import Modes
-from .head_module import HeadModule
+from .head_module import Declined, HeadModule
+from .head_operands import Operands
+from .late_read import LateRead
 from .logit_form import Form
 
 _Operation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]  # A function, with its arguments and keywords.
+# Further operations on stand-ins, by name. Each gets the call's arguments, and may return `NotImplemented`.
+Operations = Mapping[str, Callable[..., Any]]
 
 
 class Projection:
@@ -35,9 +39,27 @@ class Projection:
         self._head, self.hidden, self._modes = head, hidden, Modes.now(hidden.device)
         self._stand_ins: list[weakref.ref[LazyLogits]] = []
         self._late_read: Callable[[], Tensor] | None = None
-        self.scored = self._closed = False
+        self.scored = self._closed = self._is_handed_over = False
         self.why_real: str | None = None
         self.reached: Any = None  # Once scored, the layer that the head's call reached, and its input after any hooks.
+        self._operations: Operations = {}
+        self.operands: Operands | None = None
+        self.last_loss: tuple[Tensor, Any] | None = None  # With `operands`, the labels and the kernels' result.
+
+    def take_operands(self) -> None:
+        """Calls the head now. Every later use of these logits starts from that call's operands, and its dropout."""
+        taken = self._head.operands(self.hidden)
+        if isinstance(taken, Declined):
+            self.make_real(*taken)
+        else:
+            self.operands = taken
+
+    def hand_over(self, anchor: Tensor, operations: Operations) -> None:
+        """Gives these logits to the model's caller. `anchor` has been through the model's wrappers in their place."""
+        assert self.operands is not None
+        with self._modes.restored():
+            self.operands = self.operands.tied_to(anchor)
+        self._is_handed_over, self._operations = True, operations
 
     def logits(self) -> LazyLogits:
         """Returns the stand-in for the head's own output."""
@@ -61,14 +83,20 @@ class Projection:
         name = getattr(function, "__name__", repr(function)).removeprefix("__").removesuffix("__")
         logits = args[0] if args else None
         is_ours = isinstance(logits, LazyLogits) and logits._projection is self
-        if is_ours and self.why_real is None and torch.is_grad_enabled() == self._modes.grad:
+        has_same_mode = torch.is_grad_enabled() == self._modes.grad
+        if is_ours and self.why_real is None and (has_same_mode or self._is_handed_over):
             assert logits is not None
+            if name in self._operations and (result := self._operations[name](*args, **kwargs)) is not NotImplemented:
+                return result
             if name == "cross_entropy" and len(args) == 2 and self._late_read is None:
                 if (loss := self._cross_entropy(*args, **kwargs)) is not None:
                     return loss
+            elif name == "detach" and self._is_handed_over:
+                return self._stand_in(logits._form._replace(is_detached=True), (function, args, kwargs))
             elif (form := logits._form.after(name, args[1:], kwargs)) is not None:
+                form = form if has_same_mode else form._replace(is_detached=True)
                 return self._stand_in(form, (function, args, kwargs))
-        self.make_real(f"the model applies {name} to its logits")
+        self.make_real(f"the {'caller' if self._is_handed_over else 'model'} applies {name} to its logits")
         return function(*real(args), **real(kwargs))
 
     def make_real(self, why: str, logits: Tensor | None = None) -> None:
@@ -79,23 +107,28 @@ class Projection:
         if self.why_real is not None:
             return
         self._check_open()
+        if self._is_handed_over and self._late_read is None:
+            self._head.patch._decline(why)
         # The first read may come in inference mode, and a later one may need the gradient.
         leaves_inference = self._modes.grad and torch.is_inference_mode_enabled()
         with torch.inference_mode(False) if leaves_inference else contextlib.nullcontext(), self._modes.restored():
-            if logits is None:
-                logits = self._head(self.hidden) if self._late_read is None else self._late_read()
+            if logits is None and self._late_read is not None:
+                logits = self._late_read()
+            elif logits is None:
+                logits = self._head(self.hidden) if self.operands is None else self.operands.logits()
             for stand_in in (reference() for reference in self._stand_ins):
                 if stand_in is not None:
                     stand_in._replay(logits)
         self.why_real = why
 
-    def keep_open(self, late_read: Callable[[], Tensor]) -> None:
-        """Lets the logits be computed after the model's forward has ended. `late_read` then calls the head."""
-        self._late_read = late_read
+    def keep_open(self) -> None:
+        """Lets the caller read the logits after the model's forward has ended, until the head changes."""
+        self._late_read = LateRead(self._head.patch, self._head.module, self.hidden, self.operands or self.reached)
 
     def close(self) -> None:
         """Frees the hidden states, which a model that stores its logits would otherwise keep."""
         self._closed = True
+        self.operands = self.last_loss = None
         del self.hidden, self.reached
 
     def _check_open(self) -> None:
@@ -121,13 +154,46 @@ class Projection:
             return None
         options: dict[str, Any] = {"reduction": reduction, "label_smoothing": label_smoothing}
         options["ignore_index"] = -100 if ignore_index is None else ignore_index
+
+        def compute(operands: Operands) -> Any:
+            labels = target.to(operands.hidden.device)
+            return self.run("linear_cross_entropy", operands, form, (labels,), options)
+
+        if self.operands is not None:
+            self.scored, self.last_loss = True, (target, compute(self.operands))
+            return self.last_loss[1].loss
         with self._modes.restored():
-            call = self._head.cross_entropy(self.hidden, form, target, options)
-        if call.fault is not None:
-            self.make_real(call.fault, call.result)
+            call = self._head.loss(self.hidden, lambda operands: compute(operands).loss)
+        if isinstance(call, Declined):
+            self.make_real(*call)
             return functional.cross_entropy(real(logits), target.to(real(logits).device), **options)
         self.scored, self.reached = True, (call.linear, call.hidden)
-        return call.result
+        return call.loss
+
+    def run(self, function: str, operands: Operands, form: Form, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Calls one of the kernels' linear functions on the logits that `form` describes. `args` follow the weight."""
+        if self.operands is None:  # This is inside the head's call, which has the modes already.
+            return self._launch(function, operands, form, args, options)
+        learns = self._modes.grad and torch.is_grad_enabled() and not form.is_detached
+        with self._modes._replace(grad=learns).restored():
+            return self._launch(function, operands, form, args, options)
+
+    def _launch(
+        self, function: str, operands: Operands, form: Form, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        patch, operands = self._head.patch, form.applied_to(operands)
+        defaults = {"vocab_size": form.shape[-1], "memory_budget": patch._memory_budget}
+        result = getattr(patch.loaded.kernels, function)(
+            *(operands.hidden, operands.weight, *args),
+            logit_scale=form.logit_scale,
+            softcap=form.softcap,
+            **operands.keywords(),
+            **defaults | options,
+        )
+        patch._count_served()
+        if not patch._served_gradient:
+            patch._await_gradient(*(value for value in vars(result).values() if isinstance(value, Tensor)))
+        return result
 
 
 def _in_autograd_function() -> bool:
@@ -135,17 +201,17 @@ def _in_autograd_function() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def map_stand_ins(function: Callable[[LazyLogits], Any], value: Any) -> Any:
+def map_stand_ins(function: Callable[[Any], Any], value: Any, kind: type | None = None) -> Any:
     """Applies `function` to each `LazyLogits` in nested tuples, lists and dictionaries, such as a model's outputs.
 
-    A container that holds none is returned as it is.
+    A container that holds none is returned as it is. `kind` names another class to look for.
     """
-    if isinstance(value, LazyLogits):
+    if isinstance(value, kind or LazyLogits):
         return function(value)
     if not isinstance(value, (tuple, list, dict)):
         return value
     old = list(value.values() if isinstance(value, dict) else value)
-    new = [map_stand_ins(function, entry) for entry in old]
+    new = [map_stand_ins(function, entry, kind) for entry in old]
     if all(a is b for a, b in zip(old, new)):
         return value
     if isinstance(value, dict):
@@ -178,7 +244,8 @@ class LazyLogits:
             self._real = head_output
         else:
             function, args, kwargs = self._operation
-            self._real, self._operation = function(*real(args), **real(kwargs)), None
+            logits = function(*real(args), **real(kwargs))
+            self._real, self._operation = logits.detach() if self._form.is_detached else logits, None
 
     @classmethod
     @torch.compiler.disable

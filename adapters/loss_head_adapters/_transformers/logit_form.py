@@ -1,4 +1,4 @@
-"""Tracks the operations on logits that the kernels can apply themselves: scaling, softcap, slices and reshapes."""
+"""Tracks the operations on logits that the kernels can apply: a bias, scaling, softcap, and a choice of rows."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._common.operands import DTYPES, transform_fault
+from .._common.operands import DTYPES, operand_fault, transform_fault
+from .head_operands import Operands
 
 
 class Form(NamedTuple):
     """Describes logits as `scale * z`, or as `softcap * tanh(scale * z)`.
 
-    `z` is the first `shape[-1]` columns of the head's output for `rows_of(hidden)`. `moves` are the slices and reshapes
+    `z` is the first `shape[-1]` columns of the head's output, plus `bias`. `moves` are the slices, masks and reshapes
     of the tokens, which are applied to the hidden states instead of the logits.
     """
 
@@ -24,11 +25,15 @@ class Form(NamedTuple):
     scale: float = 1.0
     softcap: float | None = None
     moves: tuple[Callable[[Tensor], Tensor], ...] = ()
+    bias: Tensor | None = None
+    is_detached: bool = False
 
-    def rows_of(self, hidden: Tensor) -> Tensor:
+    def applied_to(self, operands: Operands) -> Operands:
+        """Returns the operands of `z`."""
+        hidden, weight, bias, low_hidden, low_weight = operands if self.bias is None else operands.plus_bias(self.bias)
         for move in self.moves:
-            hidden = move(hidden)
-        return hidden
+            hidden, low_hidden = move(hidden), None if low_hidden is None else move(low_hidden)
+        return Operands(hidden, weight, bias, low_hidden, low_weight)
 
     @property
     def logit_scale(self) -> float:
@@ -50,6 +55,8 @@ class Form(NamedTuple):
             form = self._reshaped(name, args)
         elif name == "getitem":
             form = self._sliced(args[0] if isinstance(args[0], tuple) else args)
+        elif name == "add" and len(args) == 1 and self.softcap is None:
+            form = self._plus(args[0])
         return None if form is None or transform_fault(form.logit_scale, form.softcap) else form
 
     def _cast(self, *targets: Any) -> Form | None:
@@ -68,6 +75,19 @@ class Form(NamedTuple):
         if self.softcap is None:
             return self._replace(scale=self.scale * factor)
         return self._replace(softcap=self.softcap * factor)
+
+    def _plus(self, bias: Any) -> Form | None:
+        """Takes one number for each column, such as Bart's `final_logits_bias`."""
+        if not isinstance(bias, Tensor) or operand_fault(bias) or not 0 < bias.ndim <= len(self.shape):
+            return None
+        if not bias.numel() == bias.shape[-1] == self.shape[-1]:
+            return None
+        dtype = torch.promote_types(self.dtype, bias.dtype)
+        # Either way we get a copy, which stays whole if FSDP frees the original.
+        bias = bias.flatten().clone() if self.scale == 1 else bias.flatten().float() / self.scale
+        if self.bias is not None:
+            bias = self.bias[: len(bias)].float() + bias
+        return self._replace(dtype=dtype, bias=bias)
 
     def _blank(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
@@ -88,18 +108,38 @@ class Form(NamedTuple):
         return self._moved(shape, lambda hidden: hidden.reshape(*shape[:-1], hidden.shape[-1]))
 
     def _sliced(self, index: tuple[Any, ...]) -> Form | None:
-        if not all(isinstance(entry, slice) or entry is ... for entry in index):
+        """Takes slices and boolean masks of the tokens, and a slice of the first columns."""
+        if not all(isinstance(entry, slice) or entry is ... or _is_mask(entry) for entry in index):
             return None
-        at = index.index(...) if ... in index else len(index)
-        before, after = index[:at], index[at + 1 :]
-        missing = len(self.shape) - len(before) - len(after)
-        if missing < 0 or ... in after:
+        dots = [at for at, entry in enumerate(index) if entry is ...]
+        missing = len(self.shape) - sum(getattr(entry, "ndim", 1) for entry in index if entry is not ...)
+        if missing < 0 or len(dots) > 1:
             return None
-        *rows, columns = before + (slice(None),) * missing + after
+        at = dots[0] if dots else len(index)
+        *entries, columns = index[:at] + (slice(None),) * missing + index[at + 1 :]
+        if not isinstance(columns, slice):
+            return None
         start, stop, step = columns.indices(self.shape[-1])
         if start != 0 or step != 1 or stop == 0:
             return None
-        return self._moved(self._blank()[index].shape, lambda hidden: hidden[tuple(rows)])
+        rows: list[Any] = []
+        for entry in entries:
+            if isinstance(entry, slice):
+                rows.append(entry)
+            elif entry.shape == self.shape[len(rows) : len(rows) + entry.ndim]:
+                rows.extend(entry.nonzero(as_tuple=True))  # This is the one sync that the stock indexing makes too.
+            else:
+                return None
+        shape = self._blank()[(*_on("meta", rows), columns)].shape
+        return self._moved(shape, lambda hidden: hidden[_on(hidden.device, rows)])
 
     def _moved(self, shape: torch.Size, move: Callable[[Tensor], Tensor]) -> Form:
         return self._replace(shape=shape, moves=(*self.moves, move))
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype == torch.bool and entry.ndim > 0
+
+
+def _on(device: torch.device | str, index: list[Any]) -> tuple[Any, ...]:
+    return tuple(entry if isinstance(entry, slice) else entry.to(device) for entry in index)

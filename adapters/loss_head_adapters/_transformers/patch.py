@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _idle
-from .._common.errors import LoadError, describe
 from .._compiling import CallCounter, needs_whole_graph
 from .._patch import Patch
+from .models import checked_language_model
 from .trainer import ASKED, idle_cause, wrap_prediction_steps
 from .wrapping import wrap_forward
 
@@ -64,7 +63,7 @@ def patch_transformers(
     if logits is not None and not (isinstance(logits, str) and logits == "on_demand"):
         error = ValueError if isinstance(logits, str) else TypeError
         raise error(f"logits must be None or 'on_demand', got {logits!r}")
-    target = _language_model(model)
+    target = checked_language_model(model)
     patch = ModelPatch(repo_id, memory_budget, load_options)
     wrap_forward(target, patch, _deferring(target, patch, logits is not None))
     wrap_prediction_steps(patch, ModelPatch.logits)
@@ -72,30 +71,10 @@ def patch_transformers(
     return patch
 
 
-def _language_model(model: Any) -> Any:
-    try:
-        from transformers import PreTrainedModel
-    except ImportError as error:
-        raise LoadError(f"patch_transformers needs transformers, which does not import ({describe(error)})") from error
-
-    def outermost(module: nn.Module) -> list[Any]:
-        """Skips models that are nested in another model, because they may never receive the labels."""
-        is_model = isinstance(module, PreTrainedModel)
-        return [module] if is_model else [inner for child in module.children() for inner in outermost(child)]
-
-    candidates = outermost(model) if isinstance(model, nn.Module) else []
-    found = next((candidate for candidate in candidates if candidate.get_output_embeddings() is not None), None)
-    if found is None:
-        raise TypeError(
-            "model must be a transformers model with a language-model head, such as AutoModelForCausalLM gives, "
-            f"got {type(model).__name__}"
-        )
-    return found
-
-
 def _deferring(model: Any, patch: ModelPatch, on_demand: bool) -> Callable[..., Any]:
     """Returns the function that runs a call of `model`, or of a copy of it, given the previous forward as `inner`."""
-    from .deferral import Deferral  # We import this late because it imports torch's compiler, which takes seconds.
+    # We import this late because it imports torch's compiler, which takes seconds.
+    from .deferral import Deferral, without_zero_count
 
     parameters = inspect.signature(model.forward).parameters
     positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -118,18 +97,10 @@ def _deferring(model: Any, patch: ModelPatch, on_demand: bool) -> Callable[..., 
         if deferral is None:
             return inner(*args, **kwargs)
         try:
-            outputs = inner(*args, **_without_zero_count(kwargs))
+            outputs = inner(*args, **without_zero_count(kwargs))
         finally:
             deferral.restore_head()
         outputs, patch._gave_up = deferral.finish(outputs)
         return outputs
 
     return call
-
-
-def _without_zero_count(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The model divides the summed loss by `num_items_in_batch`. As in the kernels, a count of 0 divides by 1."""
-    count = kwargs.get("num_items_in_batch")
-    if not isinstance(count, (Tensor, numbers.Real)):
-        return kwargs
-    return {**kwargs, "num_items_in_batch": count + (count == 0)}  # A branch on a tensor would wait for the GPU.

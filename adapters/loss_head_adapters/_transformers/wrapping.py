@@ -25,7 +25,7 @@ class _Wrapper(NamedTuple):
 
 
 _wrappers: weakref.WeakKeyDictionary[Any, _Wrapper] = weakref.WeakKeyDictionary()
-_patches: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Patch]] = weakref.WeakKeyDictionary()
+_patches: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Patch, None]] = weakref.WeakKeyDictionary()
 
 
 def wrap_forward(model: Any, patch: Patch, call: Callable[..., Any]) -> None:
@@ -41,19 +41,24 @@ def wrap_forward(model: Any, patch: Patch, call: Callable[..., Any]) -> None:
             # to a spare wrapper of the forward without autocast.
             wrapper.__wrapped__ = _wrap(model, _UNDER_AUTOCAST, patch, call, _wrappers[wrapper].key)
     attributes[_REPLICATE] = MethodType(_replicate_for_data_parallel, model)
-    _patches.setdefault(model, weakref.WeakSet()).add(patch)
+    _patches.setdefault(model, weakref.WeakKeyDictionary())[patch] = None
     reference = weakref.ref(model)
     patch._cleanups.append(lambda: _unwrap(reference()))
 
 
-def is_patched(model: Any, patch: Patch | None = None) -> bool:
-    """Returns whether `patch`, or any patch that is not undone, was made for this model or its original.
+def patches_of(model: Any) -> list[Patch]:
+    """Returns the patches that were made for this model or its original and are not undone, the latest first.
 
-    Other code may have replaced the wrapper since.
+    Other code may have replaced their wrappers since.
     """
     wrappers = filter(None, map(_wrapper_of, vars(model).values()))
-    patches = {*_patches.get(model, ()), *(wrapper.patch for wrapper in wrappers)}
-    return any(found._active and patch in (None, found) for found in patches)
+    patches = [*reversed(list(_patches.get(model, ()))), *(wrapper.patch for wrapper in wrappers)]
+    return [patch for patch in patches if patch._active]
+
+
+def is_patched(model: Any, patch: Patch | None = None) -> bool:
+    """Returns whether `patch`, or any patch, is among `patches_of(model)`."""
+    return any(patch in (None, found) for found in patches_of(model))
 
 
 def _has_device_hook(model: Any) -> bool:
