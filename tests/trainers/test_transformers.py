@@ -62,6 +62,27 @@ def test_a_family_gets_its_stock_loss_and_gradients_without_logits(family):
     assert {key: options[key] for key in expected} == pytest.approx(expected)
 
 
+@quickly
+def test_a_bias_after_the_head_which_may_learn():
+    model = tiny.bart()
+    assert compare(model)[1].logits is None
+    model.final_logits_bias = nn.Parameter(model.final_logits_bias)
+    assert compare(model)[1].logits is None
+
+
+@quickly
+def test_a_multimodal_model_that_picks_rows_by_its_attention_mask():
+    audio = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
+    audio |= {"num_mel_bins": 8, "max_source_positions": 4}
+    config = transformers.Qwen2AudioConfig(audio_config=audio, text_config=dict(tiny.SIZES), audio_token_index=1)
+    model, batch = transformers.Qwen2AudioForConditionalGeneration(config).to(DEVICE), tiny.batch()
+    batch["input_ids"][:, 4:6], batch["attention_mask"] = 1, torch.ones_like(batch["labels"])
+    batch["attention_mask"][0, :3] = 0
+    sound = {"input_features": torch.randn(2, 8, 8), "feature_attention_mask": torch.ones(2, 8, dtype=torch.int64)}
+    _, ours, calls = compare(model, **batch, **{name: value.to(DEVICE) for name, value in sound.items()})
+    assert (ours.logits, called(calls)) == (None, {"linear_cross_entropy"})
+
+
 def test_on_triton():
     model = tiny.model("gemma2", **FAMILIES["gemma2"][0])
     _, expected = step(model)
@@ -124,7 +145,14 @@ def with_a_metric(logits, labels):
     return plain_loss(logits, labels)
 
 
+BIAS = torch.arange(160.0, device=DEVICE).sin()
 SERVED = {
+    "biased": lambda z, y: plain_loss((z / 2 + BIAS).tanh() * 3, y),
+    "biased-twice-and-unpadded": lambda z, y: plain_loss((z + BIAS[None])[..., :150] * 2 + BIAS[10:], y.clamp(max=149)),
+    "unpadded-and-biased": lambda z, y: plain_loss(z[..., :150] + BIAS[:150], y.clamp(max=149)),
+    "masked": lambda z, y: plain_loss(z[:, 1:][y[:, 1:] % 3 != 0], y[:, 1:][y[:, 1:] % 3 != 0]),
+    "masked-positions": lambda z, y: plain_loss(z[..., y[0] > 50, :], y[:, y[0] > 50]),
+    "masked-to-nothing": lambda z, y: plain_loss(z[y > 999], y[y > 999], reduction="sum") + plain_loss(z, y),
     "shifted": lambda z, y: nn.CrossEntropyLoss()(z[..., :-1, :].contiguous().view(-1, 160), y[:, 1:].flatten()),
     "unpadded": lambda z, y: plain_loss(z[..., :150], y.clamp(max=149)),
     "scaled-after-the-cap": lambda z, y: plain_loss(0.5 * torch.mul((z.to(FP32) / 3).tanh(), 4.0), y),
@@ -138,6 +166,8 @@ SERVED = {
 UNSERVED = {
     "add": lambda z, y: plain_loss(z + torch.arange(9 * 160, device=DEVICE).view(9, 160).sin(), y),
     "radd": lambda z, y: plain_loss(1.0 + z, y),
+    "getitem of columns": lambda z, y: plain_loss(z[..., BIAS > -0.9], y.clamp(max=99)),
+    "add after the cap": lambda z, y: plain_loss(z.tanh() + BIAS, y),
     "sigmoid": lambda z, y: plain_loss(9 * torch.sigmoid(z / 2), y),
     "mul": lambda z, y: plain_loss(z * -1.0, y),
     "truediv": lambda z, y: plain_loss(z / torch.tensor(2.0), y),
@@ -178,7 +208,7 @@ def assert_stock_with_one_warning(model, message):
 @quickly
 @pytest.mark.parametrize("name", UNSERVED)
 def test_an_unknown_transform_keeps_the_stock_path(name):
-    assert_stock_with_one_warning(custom(UNSERVED[name]), f"applies {name} to its logits")
+    assert_stock_with_one_warning(custom(UNSERVED[name]), f"applies {name.split()[0]} to its logits")
 
 
 class Compressed(torch.Tensor):

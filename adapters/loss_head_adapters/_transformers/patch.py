@@ -15,7 +15,7 @@ from .. import _idle
 from .._compiling import CallCounter, needs_whole_graph
 from .._patch import Patch
 from .models import checked_language_model
-from .trainer import ASKED, idle_cause, wrap_prediction_steps
+from .trainer import ASKED, idle_cause, wrap_steps
 from .wrapping import wrap_forward
 
 # This has one entry for each open `logits()` block. It is not thread-local, because DataParallel's threads must see it.
@@ -66,7 +66,7 @@ def patch_transformers(
     target = checked_language_model(model)
     patch = ModelPatch(repo_id, memory_budget, load_options)
     wrap_forward(target, patch, _deferring(target, patch, logits is not None))
-    wrap_prediction_steps(patch, ModelPatch.logits)
+    wrap_steps(patch, ModelPatch.logits, _wanting_logits)
     _idle.watch(patch, functools.partial(idle_cause, type(target)))
     return patch
 

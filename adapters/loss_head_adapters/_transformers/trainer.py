@@ -3,28 +3,52 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 from .._common.callers import calling_trainer
 from .._idle import is_from_trl, language_models, option_cause
 from .._patch import Patch, SharedReplacements, stock
-from .wrapping import is_patched
+from .models import language_model
+from .wrapping import is_patched, patches_of
 
 # These methods of a Trainer call the model, and so receive its outputs.
 _STEPS = ("compute_loss", "prediction_step", "training_step")
 _CALLERS = frozenset({*_STEPS, "evaluation_loop"})
 ASKED = "the caller asks for logits"
 _USE_PATCH_TRL = "Use patch_trl for the SFT, DPO, KTO, GRPO, RLOO and distillation trainers of TRL 1.17.1 and later"
-_prediction_steps = SharedReplacements()
+_steps = SharedReplacements()
 
 
-def wrap_prediction_steps(patch: Patch, with_logits: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-    """Makes the Trainer request logits for `compute_metrics` and `predict`. It does not tell the model itself."""
+def wrap_steps(
+    patch: Patch, with_logits: Callable[[], contextlib.AbstractContextManager[None]], wanting_logits: Sized
+) -> None:
+    """Makes the Trainer request logits for `compute_metrics` and `predict`, and smooth its labels on the kernels.
+
+    It tells the model of neither. `wanting_logits` has an entry for each open block of `with_logits`.
+    """
     from transformers import Seq2SeqTrainer, Trainer
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    def compute_loss(theirs: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(getattr(trainer, "label_smoother", None)) is not LabelSmoother:
+            return theirs(trainer, *args, **kwargs)
+        call = functools.partial(theirs, trainer, *args, **kwargs)
+        given = dict(zip(("model", "inputs"), args)) | kwargs
+        inner = language_model(given.get("model"))
+        patches = [] if inner is None else patches_of(inner)
+        if not patches or "labels" not in given["inputs"] or getattr(trainer, "compute_loss_func", None) is not None:
+            return call()
+        if wanting_logits:
+            patches[0]._count_declined(ASKED)
+            return call()
+        from .smoothing import with_smoothing_served
+
+        return with_smoothing_served(call, trainer, given["model"], patches[0])
 
     def prediction_step(
         theirs: Any, trainer: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
@@ -32,7 +56,8 @@ def wrap_prediction_steps(patch: Patch, with_logits: Callable[[], contextlib.Abs
         with contextlib.nullcontext() if prediction_loss_only else with_logits():
             return theirs(trainer, model, inputs, prediction_loss_only, *args, **kwargs)
 
-    _prediction_steps.join(patch, [(cls, "prediction_step", prediction_step) for cls in (Trainer, Seq2SeqTrainer)])
+    predictions = [(cls, "prediction_step", prediction_step) for cls in (Trainer, Seq2SeqTrainer)]
+    _steps.join(patch, [*predictions, (Trainer, "compute_loss", compute_loss)])
 
 
 def trainer_may_read_logits(model: Any) -> bool:

@@ -1,0 +1,43 @@
+"""Serves the Trainer's `label_smoothing_factor`, under which it keeps the labels from the model and smooths logits."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .._patch import Patch, shadowed
+from .lazy_logits import LazyLogits, map_stand_ins
+from .on_demand import with_logits_on_demand
+from .stand_in_kernels import cross_entropy, is_stand_in
+from .stand_ins import stand_in_logits
+
+
+def with_smoothing_served(compute_loss: Callable[[], Any], trainer: Any, model: Any, patch: Patch) -> Any:
+    """Runs the Trainer's own `compute_loss`. If that returns the model's outputs too, they have logits on demand."""
+    smoother = functools.partial(_smoothed_loss, trainer.label_smoother)
+    with stand_in_logits(model, patch), shadowed(trainer, "label_smoother", smoother):
+        result = compute_loss()
+    if not isinstance(result, tuple):
+        return result
+    loss, outputs = result
+    return loss, with_logits_on_demand(map_stand_ins(_kept_open, outputs))
+
+
+def _kept_open(logits: LazyLogits) -> LazyLogits:
+    logits._projection.keep_open()
+    return logits
+
+
+def _smoothed_loss(theirs: Any, outputs: Any, labels: Tensor, shift_labels: bool = False, **count: Any) -> Tensor:
+    """Takes the arguments of the `LabelSmoother` that is `theirs`. Only later releases pass `num_items_in_batch`."""
+    logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
+    if not is_stand_in(logits):
+        return theirs(outputs, labels, shift_labels, **count)
+    if labels.ndim == logits.ndim:
+        labels = labels.squeeze(-1)
+    if shift_labels:
+        logits, labels = logits[..., :-1, :], labels[..., 1:]
+    return cross_entropy(logits, labels, label_smoothing=theirs.epsilon, ignore_index=theirs.ignore_index, **count).loss

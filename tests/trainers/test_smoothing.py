@@ -1,0 +1,74 @@
+"""The Trainer's `label_smoothing_factor` on a patched model, against the stock run."""
+
+import pytest
+import torch
+
+import tiny
+from loss_head_adapters import FallbackWarning
+from patching import no_logits, patched
+from tiny import assert_same_training, train, transformers
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning"),
+    pytest.mark.usefixtures("default_backend"),
+]
+SMOOTHED = {"label_smoothing_factor": 0.2, "gradient_accumulation_steps": 2}
+
+
+def seq2seq_data():
+    return tiny.dataset("tokens").map(lambda row: {"decoder_input_ids": [2, *row["input_ids"][:-1]]})
+
+
+MODELS = {
+    "softcap": lambda: tiny.model("gemma2", head_dim=8, final_logit_softcapping=2.0),
+    "lora": lambda: tiny.with_lora(tiny.model(), target_modules=["lm_head"], lora_dropout=0.2),
+    "unshifted": tiny.bart,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_and_evaluation_are_served(name, tmp_path):
+    build, data = MODELS[name], seq2seq_data() if name == "unshifted" else tiny.dataset("tokens")
+    expected = train(stock := tiny.trainer("plain", build(), tmp_path, data, **SMOOTHED))
+    loss = stock.evaluate(data)["eval_loss"]
+    ours = tiny.trainer("plain", build(), tmp_path, data, **SMOOTHED)  # This seeds the dropout again.
+    smoother, original = ours.label_smoother, transformers.Trainer.compute_loss
+    with patched(ours.model) as patch, no_logits():
+        assert_same_training(train(ours), expected)
+        assert ours.evaluate(data)["eval_loss"] == pytest.approx(loss, rel=1e-4)
+    assert (patch.stats.served, patch.stats.declined) == (8, {})
+    assert (ours.label_smoother, transformers.Trainer.compute_loss) == (smoother, original)
+
+
+def test_predictions_get_logits_and_an_unpatched_model_is_left_alone(tmp_path):
+    trainer, data = tiny.trainer("plain", tiny.model(), tmp_path, **SMOOTHED), tiny.dataset("tokens", rows=4)
+    expected = trainer.predict(data)
+    with patched(tiny.model()) as other:
+        trainer.evaluate(data)
+    with patched(trainer.model) as patch:
+        assert (trainer.predict(data).predictions == expected.predictions).all()
+    assert (other.stats.served, patch.stats.served, patch.stats.declined) == (0, 0, {"the caller asks for logits": 1})
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_subclass_gets_logits_on_demand(reads, tmp_path):
+    class Penalised(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            loss, outputs = super().compute_loss(model=model, inputs=inputs, return_outputs=True, **options)
+            assert not reads or isinstance(outputs.logits, torch.Tensor)
+            return loss + outputs.logits.square().mean() if reads else loss
+
+    stock, ours = (tiny.trainer("plain", tiny.model(), tmp_path, **SMOOTHED) for _ in range(2))
+    stock.__class__ = ours.__class__ = Penalised
+    expected = train(stock)
+    with patched(ours.model) as patch, no_logits(expected=not reads):
+        assert_same_training(train(ours), expected)
+    assert (patch.stats.served, sum(patch.stats.declined.values())) == (6, 6 * reads)
+
+
+def test_a_head_that_cannot_be_served_is_smoothed_by_the_trainer(tmp_path):
+    stock, ours = (tiny.trainer("plain", tiny.model().double(), tmp_path, **SMOOTHED) for _ in range(2))
+    with patched(ours.model), pytest.warns(FallbackWarning, match="float64") as caught:
+        actual = train(ours)
+    assert_same_training(actual, train(stock))
+    assert [warning.category for warning in caught].count(FallbackWarning) == 1
