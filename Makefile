@@ -65,7 +65,7 @@ $(BIN)/python:
 $(VENV)/earlier-trl: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==1.16.0
 
-# Releases whose trainers the tests run under `patch_transformers`.
+# Releases whose trainers the tests run under the patches.
 $(VENV)/trl-%: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==$*
 

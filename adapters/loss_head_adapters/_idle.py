@@ -7,7 +7,6 @@ So an adapter sets `Patch._served_gradient` when it serves a loss that the model
 from __future__ import annotations
 
 import inspect
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -115,8 +114,7 @@ def option_cause(trainer: Any) -> str | None:
         option = "label_smoothing_factor"
     else:
         return None
-    has_fused_head = is_from_trl(trainer) and hasattr(sys.modules.get("trl.trainer.utils"), "add_fused_lm_head")
-    adapter = "patch_trl" if has_fused_head else "patch_transformers"
+    adapter = "patch_trl" if is_from_trl(trainer) else "patch_transformers"
     return f"{option} makes it compute the loss from full logits. Leave that out, and {adapter} can serve it"
 
 

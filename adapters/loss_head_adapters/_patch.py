@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
 import sys
@@ -153,6 +154,10 @@ def replace(owner: Any, name: str, ours: Callable[..., Any], is_active: Callable
     previous = getattr(owner, name)
     is_class = isinstance(previous, type)
     theirs = previous.apply if is_class else previous  # type: ignore[attr-defined]
+    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+
+    def put(value: Any) -> None:
+        setattr(owner, name, staticmethod(value) if is_static else value)
 
     @functools.wraps(theirs)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
@@ -160,13 +165,13 @@ def replace(owner: Any, name: str, ours: Callable[..., Any], is_active: Callable
 
     def take_out() -> None:
         while (record := _record_of(getattr(owner, name))) is not None and not record.is_active():
-            setattr(owner, name, record.previous)
+            put(record.previous)
             if record.was_inherited:
                 delattr(owner, name)
 
     value = type(previous.__name__, (), {"apply": staticmethod(dispatch)}) if is_class else dispatch
     _replaced[value] = _Replaced(is_active, previous, isinstance(owner, type) and name not in vars(owner))
-    setattr(owner, name, value)
+    put(value)
     return take_out
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import tiny
 from harness import FP32, head
-from loss_head_adapters import LoadError, patch_trl
+from loss_head_adapters import LoadError, _trl, patch_trl
 from processes import run
 from tiny import watching
 from trl_functions import distillation, left_as_found, replaceable, trl, utils  # noqa: F401
@@ -62,9 +62,10 @@ def test_a_later_trl_with_other_functions_is_refused_whole(owner, name, value, m
         edits.setattr(trl, "__version__", "1.23.0")
         edits.delattr(owner, name) if value is None else edits.setattr(owner, name, value)
         before = replaceable()
-        with pytest.raises(LoadError, match=rf"knows TRL 1.17.1 to 1.20, and TRL 1.23.0 differs: .*{message}"):
+        with pytest.raises(LoadError, match=rf"and 1.17.1 to 1.20, and TRL 1.23.0 differs: .*{message}") as raised:
             patch_trl()
         assert replaceable() == before
+        assert str(raised.value).startswith(_trl.release_fault())
 
 
 @quickly
@@ -72,6 +73,12 @@ def test_a_later_trl_with_the_same_functions_is_served_with_a_warning(monkeypatc
     monkeypatch.setattr(trl, "__version__", "1.21.0.dev0")
     with pytest.warns(UserWarning, match="1.21.0.dev0 is untested, but .* take the same parameters"):
         patch_trl(warm_up=False).undo()
+
+
+def test_a_trl_before_the_first_known_one_is_refused(monkeypatch):
+    monkeypatch.setattr(trl, "__version__", "0.23.1")
+    with pytest.raises(LoadError, match=r"TRL 0\.23\.1 is older"):
+        patch_trl()
 
 
 def test_a_real_earlier_trl_is_refused(tmp_path):
@@ -85,7 +92,7 @@ with pytest.raises(loss_head_adapters.LoadError) as raised:
     loss_head_adapters.patch_trl()
 print(raised.value)
 """
-    assert "knows TRL 1.17.1 to 1.20, and TRL 1.16.0 differs" in run(code, tmp_path)
+    assert "knows TRL 0.24 to 1.14 and 1.17.1 to 1.20, and TRL 1.16.0 differs" in run(code, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextvars
+import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch.compiler import is_compiling
 from .._common.operands import Modes, operand_fault, transform_fault
 from .._compiling import CallCounter, needs_whole_graph
 from .._patch import Patch
+from .._transformers.head_operands import Operands
+from .adapted_heads import AdaptedWeight, refusal
 from .one_pass import scores_in_one_pass
 
 _Stock = Callable[..., Any]
@@ -30,8 +33,8 @@ _entropy_bonus = contextvars.ContextVar("entropy_bonus", default=False)
 
 
 class Heads:
-    def __init__(self, patch: Patch, gather: Callable[..., AbstractContextManager[Any]]) -> None:
-        self._patch, self._kernels, self._gather = patch, patch.loaded.kernels, gather
+    def __init__(self, patch: Patch) -> None:
+        self._patch, self._kernels, self._gather = patch, patch.loaded.kernels, _gathering_context()
         self._count = CallCounter(patch)
 
     def sft_loss(
@@ -90,17 +93,17 @@ class Heads:
         # "auto" adds nothing to the kernels' default in a graph or without a gradient, and ours is larger.
         is_fixed = is_compiling() or not torch.is_grad_enabled()
         if common["memory_budget"] is None or (common["memory_budget"] == "auto" and is_fixed):
-            common["memory_budget"] = _budget_without_head_gradient(*head)
+            common["memory_budget"] = _budget_without_head_gradient(*head[:3])
         plain = support_ids is None and score_ids is None and _ONE_PASS_OUTPUTS.issuperset(outputs)
         # One pass compares the upstream gradient on the host, which a graph cannot do.
         if plain and not is_compiling() and _summed.get() and torch.is_grad_enabled():
-            scores = scores_in_one_pass(self._kernels, *head, common)
+            scores = scores_in_one_pass(self._kernels, head, common)
         else:
             names = [name for name in _OUTPUTS if name in outputs]
             if not is_compiling() and _entropy_bonus.get():
                 common["differentiate"] = ("entropy",)
             scores = self._kernels.linear_logprobs(
-                *head[:2], bias=head[2], outputs=names, support=support_ids, ids=score_ids, **common
+                *head[:2], **head.keywords(), outputs=names, support=support_ids, ids=score_ids, **common
             )
         logprobs, id_logprobs = scores.logprobs, scores.id_logprobs
         self._count.await_gradient(logprobs, id_logprobs, scores.entropy)
@@ -110,6 +113,43 @@ class Heads:
                 s if s is None else s.masked_fill(s.isneginf(), 0) for s in (logprobs, id_logprobs)
             )
         return logprobs, *(getattr(scores, name) if name in outputs else None for name in _OUTPUTS), id_logprobs
+
+    def chunked_loss(
+        self,
+        theirs: _Stock,
+        hidden_states: Tensor,
+        lm_head_weight: Tensor,
+        chunk_size: int,
+        labels: Tensor | None = None,
+        shift_labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        logit_scale: float = 1.0,
+        final_logit_softcapping: float | None = None,
+        lm_head_bias: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Replaces `chunked_nll` of TRL 1.4 to 1.14. Returns the loss, two sums for the metrics, and the token count."""
+        hidden, softcap = hidden_states, final_logit_softcapping
+        # Without labels, TRL raises its own error.
+        if (labels is None and shift_labels is None) or self._declines(
+            [hidden, lm_head_weight, lm_head_bias], [softcap, logit_scale]
+        ):
+            options = labels, shift_labels, num_items_in_batch, logit_scale, softcap, lm_head_bias
+            return theirs(hidden, lm_head_weight, chunk_size, *options)
+        if shift_labels is None:
+            assert labels is not None
+            hidden, shift_labels = hidden[..., :-1, :], labels[..., 1:]
+        if isinstance(num_items_in_batch, Tensor):
+            num_items_in_batch = num_items_in_batch.to(hidden.device)
+        head = self._whole_head(hidden, lm_head_weight, lm_head_bias)
+        result = self._kernels.linear_cross_entropy(
+            *(head.hidden, head.weight, self._count.served(shift_labels.to(head.hidden.device))),
+            **head.keywords(),
+            num_items_in_batch=num_items_in_batch,
+            **self._options(1.0, softcap, logit_scale),
+        )
+        self._count.await_gradient(result.loss)
+        scores = result.per_token
+        return result.loss, scores.is_top1.sum().float(), scores.entropy.sum(), result.num_tokens
 
     def from_logits(
         self, theirs: _Stock, logits: Tensor, index: Tensor, temperature: float = 1.0, row_mask: Tensor | None = None
@@ -174,7 +214,7 @@ class Heads:
         tensors = [hidden[0], weights[0], biases[0], hidden[1], weights[1], biases[1]]
         numbers = [temperature, scales[0], softcaps[0], scales[1], softcaps[1]]
         # TRL's own loss goes on to call `divergence`, which declines the call, so that it is counted once.
-        if operand_fault(*tensors) or transform_fault(*numbers):
+        if _fault(tensors, numbers):
             counted = completion_mask, beta, num_items_in_batch
             return theirs(*hidden, *weights, *counted, *biases, *scales, *softcaps, temperature)
         if isinstance(num_items_in_batch, Tensor):
@@ -183,11 +223,11 @@ class Heads:
         return result.loss, result.entropy * result.num_tokens, result.num_tokens
 
     def _jsd(self, tensors: list[Any], numbers: list[Any], mask: Any, **options: Any) -> Any:
-        student, teacher = self._whole_head(*tensors[:3]), self._whole_head(*tensors[3:])
+        student, teacher = self._whole_head(*tensors[:3]), self._whole_head(*tensors[3:]).without_low_rank()
         temperature, scale, softcap, teacher_scale, teacher_softcap = numbers
         options |= self._options(temperature, softcap, scale)
         options |= {"teacher_logit_scale": teacher_scale, "teacher_softcap": teacher_softcap}
-        options |= {"bias": student[2], "teacher_bias": teacher[2]}
+        options |= {**student.keywords(), "teacher_bias": teacher.bias}
         result = self._kernels.linear_jsd(*student[:2], *teacher[:2], mask=self._count.served(mask), **options)
         self._count.await_gradient(result.loss)
         return result
@@ -197,19 +237,21 @@ class Heads:
         return {"temperature": temperature, "softcap": softcap, "logit_scale": scale, "memory_budget": budget}
 
     def _declines(self, tensors: list[Any], numbers: list[Any]) -> bool:
-        fault = operand_fault(*tensors) or transform_fault(*numbers)
+        fault = _fault(tensors, numbers)
         if fault is not None:
             self._count.declined(fault, warn=True)
         return fault is not None
 
-    def _whole_head(self, hidden: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _whole_head(self, hidden: Tensor, weight: Any, bias: Any) -> Operands:
         """Returns the operands in the dtype that TRL would use. A sharded head stays gathered until backward ends."""
+        if isinstance(weight, AdaptedWeight):
+            return weight.operands(hidden, self._patch)
         # ZeRO-3 empties a Parameter when the gather ends. A view keeps the gathered memory, so backward needs no
         # second gather, and no rank can wait for one that another rank skips.
         with self._gather(weight, bias):
             weight, bias = (p.view_as(p) if hasattr(p, "ds_id") else p for p in (weight, bias))
         if torch.is_autocast_enabled(hidden.device.type) or weight.dtype == hidden.dtype:
-            return hidden, weight, bias
+            return Operands(hidden, weight, bias)
         # `cast_lm_head_to_fp32` casts 16-bit states to FP32 to get FP32 logits. The kernels give those from 16-bit
         # operands too, so we undo the cast if no bits are lost. A graph cannot branch on that, and widens the head.
         if (
@@ -217,8 +259,23 @@ class Heads:
             and not is_compiling()
             and torch.equal(narrow := hidden.to(weight.dtype), hidden)
         ):
-            return narrow, weight, bias
-        return hidden, weight.to(hidden.dtype), bias
+            return Operands(narrow, weight, bias)
+        return Operands(hidden, weight.to(hidden.dtype), bias)
+
+
+def _fault(tensors: list[Any], numbers: list[Any]) -> str | None:
+    """Returns why TRL's own head must take this call. Raises if it cannot, because the head has an adapter."""
+    plain = [tensor for tensor in tensors if not isinstance(tensor, AdaptedWeight)]
+    fault = operand_fault(*plain) or transform_fault(*numbers)
+    if fault is not None and len(plain) < len(tensors):
+        raise refusal(fault)
+    return fault
+
+
+def _gathering_context() -> Callable[..., AbstractContextManager[Any]]:
+    """Returns TRL's context that gathers a head under ZeRO-3. It has had two names, and came with TRL 1.6."""
+    names = vars(sys.modules["trl.trainer.sft_trainer"]) | vars(sys.modules["trl.trainer.utils"])
+    return names.get("maybe_gather_lm_head_ctx") or names.get("_maybe_gather_lm_head_ctx", lambda *_: nullcontext())
 
 
 def _call_with(flag: contextvars.ContextVar[bool], value: bool, theirs: _Stock, /, *args: Any, **kwargs: Any) -> Any:

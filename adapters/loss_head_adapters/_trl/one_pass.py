@@ -11,20 +11,19 @@ from torch.autograd.function import once_differentiable
 
 from .._common.operands import Modes
 from .._loading.loaded import Kernels
+from .._transformers.head_operands import Operands
 
 
-def scores_in_one_pass(
-    kernels: Kernels, hidden: Tensor, weight: Tensor, bias: Tensor | None, options: dict[str, Any]
-) -> Any:
+def scores_in_one_pass(kernels: Kernels, head: Operands, options: dict[str, Any]) -> Any:
     """Returns `logprobs`, `entropy` and `is_top1`. Backward syncs once, to check that all tokens weigh the same."""
-    result = kernels.linear_cross_entropy(hidden, weight, bias=bias, reduction="sum", **options)
-    modes = Modes.now(hidden.device)
+    result = kernels.linear_cross_entropy(head.hidden, head.weight, **head.keywords(), reduction="sum", **options)
+    modes = Modes.now(head.hidden.device)
 
-    def score_again(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    def score_again(head: Operands) -> Any:
         with modes.restored():
-            return kernels.linear_logprobs(hidden, weight, bias=bias, **options)
+            return kernels.linear_logprobs(head.hidden, head.weight, **head.keywords(), **options)
 
-    logprobs, entropy = _Summed.apply(result.loss, result.per_token, score_again, hidden, weight, bias)
+    logprobs, entropy = _Summed.apply(result.loss, result.per_token, score_again, *head)
     return dataclasses.replace(result.per_token, logprobs=logprobs, entropy=entropy)
 
 
@@ -50,19 +49,20 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        others = (None,) * (len(ctx.needs_input_grad) - 1)
         # A compiled graph sends zeros for an entropy that it only returns.
         if grad_entropy is not None and not grad_entropy.any():
             grad_entropy = None
         if grad_entropy is None and grad_logprobs is None:
-            return (None,) * 6
+            return None, *others
         if grad_entropy is None and grad_logprobs is not None and _is_uniform(grad_logprobs):
-            return -(grad_logprobs[0] if grad_logprobs.numel() else grad_logprobs.sum()), *(None,) * 5
+            return -(grad_logprobs[0] if grad_logprobs.numel() else grad_logprobs.sum()), *others
 
         wanted = ctx.needs_input_grad[3:]
         operands: list[Any] = [
             t if t is None else t.detach().requires_grad_(w) for t, w in zip(ctx.saved_tensors, wanted)
         ]
-        scores = ctx.score_again(*operands)
+        scores = ctx.score_again(Operands(*operands))
         pairs = [(s, g) for s, g in ((scores.logprobs, grad_logprobs), (scores.entropy, grad_entropy)) if g is not None]
         outputs, upstream = zip(*pairs)
         gradients = iter(torch.autograd.grad(outputs, [t for t, w in zip(operands, wanted) if w], upstream))

@@ -1,0 +1,118 @@
+"""Lets TRL's own heads take a head with LoRA or trainable tokens.
+
+They read `get_output_embeddings().weight`, which would drop an adapter, so TRL refuses such a model. We show TRL's
+trainers a plain head instead. Its weight is no tensor, so nothing can compute with it but our replacements.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable
+from types import FrameType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._common.errors import LoadError
+from .._patch import Patch
+from .._transformers.head_module import Declined, HeadModule
+from .._transformers.head_operands import Operands
+from .._transformers.models import language_model
+
+_patches: weakref.WeakSet[Patch] = weakref.WeakSet()  # Each of these has lifted a refusal, or could serve one.
+_UNPATCHED = (
+    "this model has a PEFT adapter on its head, which TRL's own head would drop, and patch_trl has been undone. "
+    "Call patch_trl again, or merge the adapter"
+)
+
+
+class AdaptedWeight:
+    """Stands for the weight of an adapted head. Its `device`, `shape` and the like are the base layer's."""
+
+    def __init__(self, head: nn.Module) -> None:
+        self.head = head
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "ds_status":  # The head's own call gathers it under ZeRO-3, so TRL has nothing to gather.
+            from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+            return ZeroParamStatus.AVAILABLE
+        if name not in ("device", "dtype", "shape", "numel"):
+            raise AttributeError(f"the weight of an adapted head has no attribute {name!r}")
+        return getattr(next(self.head.parameters()), name)
+
+    def operands(self, hidden: Tensor, patch: Patch) -> Operands:
+        """Calls the head. Raises if the kernels cannot serve it, because TRL has no other way to include the adapter."""
+        head = HeadModule(self.head, patch)
+        if head.fault is not None:
+            raise refusal(head.fault)
+        if isinstance(operands := head.operands(hidden), Declined):
+            raise refusal(operands.why)
+        return operands
+
+
+class _PlainLooking:
+    bias = None  # Any bias comes with the operands.
+
+    def __init__(self, head: nn.Module) -> None:
+        self._head = head
+
+    @property
+    def weight(self) -> AdaptedWeight:
+        if not any(patch._active for patch in _patches):
+            raise LoadError(_UNPATCHED)
+        return AdaptedWeight(self._head)
+
+
+def refusal(why: str) -> LoadError:
+    return LoadError(f"loss-head cannot serve this adapted head, and TRL's own head would drop the adapter: {why}")
+
+
+def adopting(patch: Patch) -> Callable[..., bool]:
+    """Returns a replacement for `is_peft_model`, which a trainer's `__init__` calls before it looks at the head."""
+
+    def is_peft_model(theirs: Callable[..., bool], model: Any) -> bool:
+        is_peft = theirs(model)
+        if is_peft and not torch.compiler.is_compiling() and _caller().f_code.co_name == "__init__":
+            inner = language_model(model)
+            if inner is not None and _is_adapted(inner.get_output_embeddings()):
+                inner.get_output_embeddings = MethodType(get_output_embeddings, inner)
+        return is_peft
+
+    _patches.add(patch)
+    return is_peft_model
+
+
+@torch.compiler.disable
+def get_output_embeddings(model: Any) -> Any:
+    """Replaces the model's method, and outlives the patch so that the adapter is never dropped in silence.
+
+    It has the method's name, so a pickle of the model opens with the stock method.
+    """
+    head, caller = type(model).get_output_embeddings(model), _caller()
+    if not caller.f_globals.get("__name__", "").startswith("trl.trainer.") or not _is_adapted(head):
+        return head
+    if caller.f_code.co_name == "__init__":  # This is TRL's check, which we lift only for a head that we serve.
+        patch = next((patch for patch in _patches if patch._active), None)
+        if patch is None:
+            return head
+        if (fault := HeadModule(head, patch).fault) is not None:
+            raise refusal(fault)
+    return _PlainLooking(head)
+
+
+def _is_adapted(head: Any) -> bool:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    return isinstance(head, BaseTunerLayer) or type(head).__name__ == "TrainableTokensWrapper"
+
+
+def _caller() -> FrameType:
+    """Returns the nearest frame that is neither of this package nor of torch's compiler."""
+    frame, skipped = inspect.currentframe(), (f"{__name__.partition('.')[0]}.", "torch._dynamo.")
+    assert frame is not None
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(skipped):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,79 @@
+"""Puts our replacements in the place of TRL's functions, and says why a trainer has passed them by."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from .. import _idle
+from .._compiling import eager_unless_fullgraph
+from .._patch import Patch, replace
+from .._transformers.patch import ModelPatch, _wanting_logits
+from .._transformers.trainer import wrap_steps
+from .adapted_heads import adopting
+from .heads import Heads
+from .releases import Release
+from .seams import Seam, first_difference
+from .trainers import LogitReader
+
+_LINEAR_HEADS = (Heads.logprobs, Heads.chunked_loss, Heads.divergence, Heads.divergence_loss)
+
+
+def install(patch: Patch, release: Release) -> None:
+    heads = Heads(patch)
+    for seam in release.head_seams:
+        if seam.ours is not None:
+            ours = MethodType(seam.ours, heads)
+            _put_in(patch, seam, eager_unless_fullgraph(ours) if seam.ours in _LINEAR_HEADS else ours)
+    for seam in release.head_checks():
+        _put_in(patch, seam, adopting(patch))
+    _serve_once_imported(patch, list(release.logit_readers))
+    wrap_steps(patch, ModelPatch.logits, _wanting_logits)  # They tell us when an evaluation needs logits.
+    _idle.watch(patch, functools.partial(_idle_cause, release))
+
+
+def _put_in(patch: Patch, seam: Seam, ours: Callable[..., Any]) -> None:
+    patch._cleanups.append(replace(*seam.owner_and_name(), ours, lambda: patch._active))
+
+
+def _serve_once_imported(patch: Patch, waiting: list[LogitReader]) -> None:
+    """Replaces the functions of the trainers that are imported now, and of any other when a trainer is next built.
+
+    We do not import them ourselves, because TRL warns of its experimental trainers and some need further packages.
+    """
+    from transformers import Trainer
+
+    def serve() -> None:
+        for reader in list(waiting):
+            if seams := reader.seams():
+                waiting.remove(reader)
+                for seam in () if first_difference(seams) else seams:  # The idle check reports a difference.
+                    assert seam.ours is not None
+                    _put_in(patch, seam, functools.partial(seam.ours, patch))
+
+    def build(theirs: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        theirs(*args, **kwargs)
+        serve()
+
+    serve()
+    patch._cleanups.append(replace(Trainer, "__init__", build, lambda: patch._active))
+
+
+def _idle_cause(release: Release, patch: Patch, trainer: Any) -> str:
+    if cause := _idle.option_cause(trainer):
+        return cause
+    if not _idle.is_from_trl(trainer):
+        return "patch_trl serves only TRL's trainers. Use patch_transformers(model)"
+    if trainer.args.use_liger_kernel:
+        return "use_liger_kernel gives it Liger's loss. Leave that out, and patch_trl can serve it"
+    bases = {base.__name__ for base in type(trainer).__mro__}
+    for reader in release.logit_readers:
+        if f"{reader.name}Trainer" in bases and (difference := first_difference(reader.seams())):
+            return f"in TRL {release.version} this trainer differs from the one that patch_trl knows: {difference}"
+    *names, last = release.trainer_names
+    return (
+        f"it computes the loss from full logits. In TRL {release.version}, patch_trl serves TRL's losses in the "
+        f"{', '.join(names)} and {last} trainers, and patch_transformers(model) serves a model's own loss"
+    )
