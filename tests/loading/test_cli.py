@@ -1,5 +1,6 @@
-"""`loss-head doctor` and `warmup`. test_snapshots.py has the other two commands."""
+"""`loss-head doctor` and `warmup`. test_snapshots.py and test_run.py have the other commands."""
 
+import importlib.util
 import json
 import sysconfig
 
@@ -28,6 +29,22 @@ def test_doctor_on_a_sound_machine(capsys):
     assert report["device"].startswith(DEVICE.type)
     assert [report[name] for name in ("source", "backend", "self_check")] == ["bundled", "triton", "passed"]
     assert report["problems"] == []
+
+
+@pytest.mark.usefixtures("cpu_alone")
+def test_doctor_lists_the_installed_trainers(monkeypatch, capsys):
+    trl, transformers = pytest.importorskip("trl"), pytest.importorskip("transformers")
+    assert main(["doctor", "--json"]) == 0
+    trainers = json.loads(capsys.readouterr().out)["trainers"]
+    assert trainers["trl"] == {"version": trl.__version__, "served": True, "adapter": "patch_trl", "reason": None}
+    assert ("megatron-core" in trainers) == (importlib.util.find_spec("megatron") is not None)
+
+    monkeypatch.delattr("trl.trainer.utils._ChunkedLogProbFunction")
+    assert main(["doctor"]) == 0
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert rows["transformers"] == f"{transformers.__version__}, served by patch_transformers"
+    assert rows["trl"].startswith(f"{trl.__version__}, not served: ")
+    assert "_ChunkedLogProbFunction" in rows["trl"]
 
 
 def test_doctor_names_what_triton_lacks(monkeypatch, tmp_path, capsys):

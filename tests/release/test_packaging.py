@@ -55,7 +55,7 @@ def test_an_install_works_from_another_folder(tmp_path, route):
         command = [home / "bin" / program, *arguments]
         process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
         assert process.returncode == 0, process.stderr[-4000:]
-        return process.stdout
+        return process
 
     offline, wanted = ["--no-deps", "--no-index", "--no-build-isolation"], f"git+{source.as_uri()}"
     if route == "wheel":
@@ -72,8 +72,25 @@ for snapshot in (None, "pinned"):
 import loss_head, loss_head_adapters
 assert all(module.__file__.startswith(sys.prefix) for module in (loss_head, loss_head_adapters))
 """
-    bundled, pinned = map(json.loads, call("python", "-c", PRELUDE + code).splitlines())
+    bundled, pinned = map(json.loads, call("python", "-c", PRELUDE + code).stdout.splitlines())
     assert (bundled["source"], pinned["source"], pinned["revision"]) == ("bundled", "snapshot", bundled["revision"])
+
+    if route == "wheel":
+        pytest.importorskip("trl")
+        errors = call("loss-head", "run", "--strict", "--", home / "bin" / "python", *trl_sft(tmp_path)).stderr
+        (line,) = [line for line in errors.splitlines() if line.startswith("loss-head")]
+        assert line.startswith("loss-head: served 2 with patch_trl")
+
+
+def trl_sft(folder):
+    """Python's arguments for `trl sft`, which starts another process to train a tiny model for two steps."""
+    import tiny
+
+    tiny.model().save_pretrained(folder / "model")
+    tiny.tokenizer().save_pretrained(folder / "model")
+    tiny.dataset("completions").to_json(folder / "data" / "train.jsonl")
+    options = "--model_name_or_path model --dataset_name data --output_dir out --max_steps 2 --report_to none"
+    return ["-c", "from trl.cli import main; raise SystemExit(main())", "sft", *options.split(), "--use_cpu"]
 
 
 def test_without_triton(tmp_path):

@@ -9,6 +9,7 @@ from build_variants import ROOT
 from hub import closed_port
 
 SUPPORT = ROOT / "tests" / "support"
+RUN = [sys.executable, "-m", "loss_head_adapters", "run"]
 PRELUDE = """
 import json, sys, time, warnings
 import torch

@@ -20,7 +20,9 @@ LAYERS = {
     "adapters/loss_head_adapters": [
         {"__init__", "__main__"},
         {"_cli"},
-        {"_trl", "_transformers", "_megatron"},
+        {"_run"},
+        {"_trl"},
+        {"_transformers", "_megatron"},
         {"_compiling", "_idle"},
         {"_patch"},
         {"_loading"},

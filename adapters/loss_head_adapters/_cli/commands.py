@@ -6,7 +6,9 @@ import argparse
 import ast
 import contextlib
 import json
+import math
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +17,7 @@ from typing import Any
 
 import torch
 
+from .. import _run
 from .._common.arguments import check_folder
 from .._common.device import expects_triton, is_interpreted
 from .._common.drivers import unusable_gpu
@@ -22,12 +25,13 @@ from .._common.errors import LoadError
 from .._common.functions import FUNCTIONS
 from .._loading import snapshot as snapshots
 from .._loading.hub import Timeout, repo_files
-from .._loading.load import check_repo_id, check_revision, check_timeout, check_version, load, snapshot_folder
+from .._loading.load import Request, check_repo_id, check_revision, check_timeout, check_version, load, snapshot_folder
 from .._loading.loaded import Loaded
 from .._loading.staging import require_vacant, write_snapshot
 from . import doctor
 
 _DTYPES = ("bfloat16", "float16", "float32")
+_UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
 def _source(arguments: argparse.Namespace) -> tuple[str | None, int, str | None, Timeout]:
@@ -115,8 +119,30 @@ def _diagnose(arguments: argparse.Namespace) -> int:
     return 1 if report["problems"] else 0
 
 
+def _budget(text: str) -> float | str:
+    if text in ("auto", "inf"):
+        return "auto" if text == "auto" else math.inf
+    if (size := re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) ?([KMG]iB|)", text, re.ASCII)) is None:
+        raise argparse.ArgumentTypeError(f"expected bytes, a size such as 512MiB or 2GiB, inf or auto, got {text!r}")
+    return float(size[1]) * _UNITS[size[2]]
+
+
+def _run_program(arguments: argparse.Namespace) -> int:
+    if not arguments.command or not arguments.command[0]:
+        raise ValueError("name the command to run, as in: loss-head run -- python train.py")
+    repo_id, version, revision, timeout = _source(arguments)
+    repo_id = repo_id or check_repo_id("LOSS_HEAD_REPO", os.environ.get("LOSS_HEAD_REPO") or None)
+    snapshot = snapshot_folder("--snapshot", arguments.snapshot)
+    request = Request(repo_id, version, revision, snapshot, timeout)
+    request.check()  # The program may work for minutes before it loads the kernels.
+    flags = {"warm_up": arguments.warm_up, "strict": arguments.strict, "memory_budget": arguments.memory_budget}
+    options = request._asdict() | flags | {"snapshot": snapshot and str(snapshot)}
+    return _run.execute(arguments.command, _run.environment(options))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="loss-head", description="Pins, checks and warms up loss-head's kernels.")
+    purpose = "Runs a program with loss-head's kernels, and pins, checks and warms them up."
+    parser = argparse.ArgumentParser(prog="loss-head", description=purpose)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Any, text: str) -> argparse.ArgumentParser:
@@ -124,6 +150,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run, parser=added)
         return added
 
+    run = command("run", _run_program, "run an unedited program with its trainers patched, in child processes too")
     snapshot = command("snapshot", _make_snapshot, "write the kernels to a folder, for use with no network")
     verify = command("verify", _verify, "check a snapshot against its digests")
     warmup = command("warmup", _warm_up, "compile the kernels into Triton's cache, on this machine's GPU")
@@ -132,14 +159,20 @@ def _parser() -> argparse.ArgumentParser:
     snapshot.add_argument("folder", metavar="DIR", help="a new or empty folder")
     verify.add_argument("folder", nargs="?", metavar="DIR", help="default: LOSS_HEAD_SNAPSHOT")
     verify.add_argument("--version", type=int, help="the API version that it must have")
-    for loading in (snapshot, warmup, doctor):
+    for loading in (run, snapshot, warmup, doctor):
         repo, timeout = ("the installed copy", 120) if loading is snapshot else ("LOSS_HEAD_REPO", "auto")
         loading.add_argument("--repo-id", metavar="ORG/NAME", help=f"a Hub repository (default: {repo})")
         loading.add_argument("--version", type=int, default=1, help="the kernels' API version (default: 1)")
         loading.add_argument("--revision", help="a commit, branch or tag, instead of that version's latest commit")
         loading.add_argument("--timeout", type=_timeout, default=timeout, help=f"seconds, or auto (default: {timeout})")
-    for loading in (warmup, doctor):
+    for loading in (run, warmup, doctor):
         loading.add_argument("--snapshot", metavar="DIR", help="default: LOSS_HEAD_SNAPSHOT")
+
+    run.usage = "%(prog)s [options] -- COMMAND..."
+    run.add_argument("--memory-budget", type=_budget, metavar="SIZE", help="scratch for each call: 2GiB, inf or auto")
+    run.add_argument("--strict", action="store_true", help="raise wherever there would be a fallback")
+    run.add_argument("--no-warm-up", dest="warm_up", action="store_false", help="do not check the kernels at load")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
 
     warmup.add_argument("--cache-dir", metavar="DIR", help="default: TRITON_CACHE_DIR, or Triton's own")
     model = warmup.add_argument_group("a model", "without one, only the kernels of load()'s own check are compiled")
@@ -159,8 +192,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    if words[:1] != ["run"] or "--" not in words:
+        return _parser().parse_args(words)
+    # Releases of argparse differ in which `--` they drop, and the program must get each of its own.
+    end = words.index("--")
+    arguments = _parser().parse_args(words[:end])
+    arguments.command += words[end:] if arguments.command else words[end + 1 :]
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         return int(arguments.run(arguments))
     except (ValueError, TypeError) as error:

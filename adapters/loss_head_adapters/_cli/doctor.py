@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import os
 import platform
 import shutil
+import sys
 import sysconfig
 import time
 import warnings
@@ -19,6 +21,7 @@ from .._common.device import current_device, expects_triton, is_interpreted
 from .._common.drivers import unusable_gpu
 from .._common.errors import FallbackWarning, describe
 from .._loading.loaded import Loaded
+from .._run import LIBRARIES, Library
 from .._warmup.warm_up import plain_torch
 
 _PACKAGES = ("loss-head", "torch", "triton", "kernels", "huggingface_hub")
@@ -31,6 +34,31 @@ def _version(package: str) -> str | None:
         return importlib.metadata.version(names[0] if names else package)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _release_fault(library: Library) -> str | None:
+    # Some libraries print or warn as they are imported, and the standard output may have to be JSON.
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return library.release_fault()
+        except Exception as error:
+            return f"it does not import ({describe(error)})"
+
+
+def _trainers() -> dict[str, dict[str, Any]]:
+    """Lists the installed libraries that an adapter is meant for. A job may use none, so a refusal is no problem."""
+    trainers = {}
+    for library in LIBRARIES:
+        if (version := _version(library.distribution)) is not None:
+            fault = _release_fault(library)
+            trainers[library.distribution] = {
+                "version": version,
+                "served": fault is None,
+                "adapter": library.adapter,
+                "reason": fault,
+            }
+    return trainers
 
 
 def _device_name() -> str:
@@ -112,11 +140,16 @@ def diagnose(load: Callable[[], Loaded]) -> dict[str, Any]:
     if expects_triton() and report["backend"] == "torch":
         needs = {"c_compiler": "a C compiler: install gcc or set CC", "python_headers": "Python.h: install python3-dev"}
         problems += [f"Triton needs {need}" for name, need in needs.items() if report[name] is None]
-    return report | {"seconds": round(time.perf_counter() - started, 2), "problems": problems}
+    seconds = round(time.perf_counter() - started, 2)
+    return report | {"seconds": seconds, "trainers": _trainers(), "problems": problems}
 
 
 def as_text(report: dict[str, Any]) -> str:
     rows = [*report["versions"].items()]
-    rows += [(name.replace("_", " "), value) for name, value in report.items() if name not in ("versions", "problems")]
+    for name, trainer in report["trainers"].items():
+        verdict = f"served by {trainer['adapter']}" if trainer["served"] else f"not served: {trainer['reason']}"
+        rows.append((name, f"{trainer['version']}, {verdict}"))
+    lists = ("versions", "trainers", "problems")
+    rows += [(name.replace("_", " "), value) for name, value in report.items() if name not in lists]
     rows += [("problem", problem) for problem in report["problems"]]
     return "\n".join(f"{name:16} {'not found' if value is None else value}" for name, value in rows)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import numbers
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._common.arguments import as_float, check_count, check_folder
 from .._common.errors import LoadError, check_flags
-from .builds import Found, bundled_revision, open_bundled
+from .builds import Found, bundled_revision, open_bundled, require_bundled_version
 from .hub import Timeout, open_repo
 from .loaded import Loaded
-from .snapshot import open_snapshot
+from .snapshot import open_snapshot, require_revision, verify_snapshot
+
+_shared_results: contextvars.ContextVar[dict[Any, Loaded]] = contextvars.ContextVar("shared_results")
 
 
 def load(
@@ -53,9 +58,28 @@ def load(
         snapshot_folder("snapshot", snapshot),
         check_timeout(timeout),
     )
-    found = request.find(strict)
-    pinned = request._replace(revision=found.revision)
-    return Loaded(found, functools.partial(pinned.find, strict=True), strict, warm_up)
+    results, key = _shared_results.get({}), (request, strict, warm_up)
+    if key not in results:
+        found = request.find(strict)
+        pinned = request._replace(revision=found.revision)
+        results[key] = Loaded(found, functools.partial(pinned.find, strict=True), strict, warm_up)
+    return results[key]
+
+
+class SharedLoad:
+    """Lets several patches share one exchange with the Hub, one check of the kernels and one revision."""
+
+    def __init__(self) -> None:
+        self._results: dict[Any, Loaded] = {}
+
+    @contextlib.contextmanager
+    def in_effect(self) -> Iterator[None]:
+        """Inside these blocks, equal calls of `load` return the same object."""
+        token = _shared_results.set(self._results)
+        try:
+            yield
+        finally:
+            _shared_results.reset(token)
 
 
 class Request(NamedTuple):
@@ -68,15 +92,26 @@ class Request(NamedTuple):
     def find(self, strict: bool) -> Found:
         if self.snapshot is not None:
             return open_snapshot(self.snapshot, self.version, self.revision)
+        if (repo_id := self._repository()) is not None:
+            return open_repo(repo_id, self.version, self.revision, self.timeout, strict)
+        return open_bundled(self.version)
+
+    def check(self) -> None:
+        """Raises what `find` would, as far as that shows with no network and without importing the kernels."""
+        if self.snapshot is not None:
+            require_revision(self.snapshot, verify_snapshot(self.snapshot, self.version), self.revision)
+        elif self._repository() is None:
+            require_bundled_version(self.version)
+
+    def _repository(self) -> str | None:
+        """Returns the repository to ask, or None for the bundled copy."""
         if self.revision is not None and self.revision.startswith("bundled-"):
             if self.revision != bundled_revision():
                 raise LoadError(f"the bundled copy is revision {bundled_revision()}, not revision {self.revision}")
-            return open_bundled(self.version)
-        if self.repo_id is not None:
-            return open_repo(self.repo_id, self.version, self.revision, self.timeout, strict)
-        if self.revision is not None:
+            return None
+        if self.repo_id is None and self.revision is not None:
             raise ValueError(f"revision={self.revision!r} needs a repo_id or a snapshot, and neither was given")
-        return open_bundled(self.version)
+        return self.repo_id
 
 
 def check_repo_id(name: str, repo_id: Any) -> str | None:

@@ -111,8 +111,12 @@ def verify_snapshot(folder: Path, version: int | None) -> Origin:
     return origin
 
 
-def open_snapshot(folder: Path, version: int, revision: str | None) -> Found:
-    origin = verify_snapshot(folder, version)
+def require_revision(folder: Path, origin: Origin, revision: str | None) -> None:
     if revision is not None and revision != origin.ref and not abbreviates(revision, origin.revision):
         raise LoadError(f"the snapshot {folder} is revision {origin.revision}, not revision {revision}")
+
+
+def open_snapshot(folder: Path, version: int, revision: str | None) -> Found:
+    origin = verify_snapshot(folder, version)
+    require_revision(folder, origin, revision)
     return Found(Build.checked(variant_in(folder), version).imported(), "snapshot", origin.revision)

@@ -1,5 +1,5 @@
-"""Puts the kernels into Megatron-Core's models. Stored pickles may look for these names here."""
+"""Puts the kernels into Megatron-Core's models. Stored pickles may look for the two adapters here."""
 
-from .patch import megatron_output_processor, patch_megatron
+from .patch import active_patches, megatron_output_processor, patch_megatron, release_fault
 
-__all__ = ["megatron_output_processor", "patch_megatron"]
+__all__ = ["active_patches", "megatron_output_processor", "patch_megatron", "release_fault"]

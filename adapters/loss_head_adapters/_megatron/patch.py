@@ -19,6 +19,7 @@ from .rules import is_inference, language_module, logits_are_observed
 _KNOWN = "0.18 to 0.21"
 _OLDEST, _FIRST_UNKNOWN = (0, 18), (0, 22)
 _HOOKED = {"labels", "inference_context", "output_processor"}
+_active: list[Patch] = []
 
 
 def patch_megatron(
@@ -56,7 +57,14 @@ def patch_megatron(
     if replacements:
         check.start()
     patch._cleanups += [replace(*replacement, lambda: patch._active) for replacement in replacements]
+    _active.append(patch)
+    patch._cleanups.append(lambda: _active.remove(patch))
     return patch
+
+
+def active_patches() -> list[Patch]:
+    """Returns the results of `patch_megatron` that are not undone."""
+    return list(_active)
 
 
 def megatron_output_processor(
@@ -133,25 +141,37 @@ def _why_not_served(model: Any, parameters: tuple[str, ...]) -> str | None:
     return "an observer wants output_logits" if logits_are_observed() else None
 
 
-def _checked_models() -> tuple[type, type]:
-    """Returns GPTModel and HybridModel. Raises if this Megatron-Core cannot be patched."""
+def release_fault() -> str | None:
+    """Says why the installed Megatron-Core cannot be patched, or returns None if it can."""
     try:
         version = importlib.import_module("megatron.core").__version__
     except ImportError as error:
-        raise LoadError(f"this needs Megatron-Core {_KNOWN}, which does not import ({describe(error)})") from error
+        return f"this needs Megatron-Core {_KNOWN}, which does not import ({describe(error)})"
     try:
-        gpt = importlib.import_module("megatron.core.models.gpt.gpt_model").GPTModel
-        hybrid = importlib.import_module("megatron.core.models.hybrid.hybrid_model").HybridModel
+        gpt, _ = _models()
         is_inference()
         difference = _difference(gpt._postprocess, language_module().compute_language_model_loss)
     except (ImportError, AttributeError) as error:
         difference = describe(error)
-    if difference is not None:
-        raise LoadError(f"loss-head knows Megatron-Core {_KNOWN}, and {version} differs: {difference}")
+    return (
+        None if difference is None else f"loss-head knows Megatron-Core {_KNOWN}, and {version} differs: {difference}"
+    )
+
+
+def _models() -> tuple[Any, Any]:
+    gpt = importlib.import_module("megatron.core.models.gpt.gpt_model").GPTModel
+    return gpt, importlib.import_module("megatron.core.models.hybrid.hybrid_model").HybridModel
+
+
+def _checked_models() -> tuple[type, type]:
+    """Returns GPTModel and HybridModel. Raises if this Megatron-Core cannot be patched."""
+    if (fault := release_fault()) is not None:
+        raise LoadError(fault)
+    version = importlib.import_module("megatron.core").__version__
     if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_UNKNOWN:
         untested = f"{version} is untested, but the methods that the patch replaces take the same parameters"
         warn_at_caller(f"loss-head knows Megatron-Core {_KNOWN}. {untested}", UserWarning)
-    return gpt, hybrid
+    return _models()
 
 
 def _difference(postprocess: Any, loss: Any) -> str | None:

@@ -1,0 +1,33 @@
+"""When `loss-head run` patches Megatron-Core."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from .. import _megatron
+from .._patch import replace
+from .session import Session
+
+_fault = functools.cache(_megatron.release_fault)
+
+
+def hook_models(module: Any, session: Session) -> None:
+    """Patches when a model is built, and looks again at each forward, since the program may patch after building."""
+
+    def patched(theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            _patch(session)
+        return theirs(*args, **kwargs)
+
+    for method in ("__init__", "_call_impl"):
+        replace(module.LanguageModule, method, patched, lambda: True)
+
+
+def _patch(session: Session) -> None:
+    if (fault := _fault()) is not None:
+        session.refused(fault, has_substitute=False)
+    else:
+        session.ensure(_megatron.patch_megatron, _megatron.active_patches())

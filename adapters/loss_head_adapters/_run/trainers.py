@@ -1,0 +1,70 @@
+"""When `loss-head run` patches a transformers Trainer, and with which adapter."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from .. import _idle, _trl
+from .._common.callers import calling_trainer
+from .._patch import replace
+from .._transformers import ModelPatch, patch_transformers
+from .._transformers.models import language_model
+from .._transformers.wrapping import is_patched
+from .session import Session
+
+_trl_fault = functools.cache(_trl.release_fault)
+
+
+def hook_construction(module: Any, session: Session) -> None:
+    """Patches TRL before a trainer's `__init__`, which may already score tokens or refuse a head that we serve."""
+    base = module.Trainer
+
+    @functools.wraps(base.__init__)  # `inspect.signature(Trainer)` looks at `__new__` first.
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:  # A worker that unpickles a trainer passes neither, and needs no kernels.
+            _patch_trl(session, cls)
+        return super(base, cls).__new__(cls)  # type: ignore[arg-type, misc]
+
+    base.__new__ = staticmethod(new)
+
+
+def hook_runs(module: Any, session: Session) -> None:
+    """Patches a model when its trainer starts, because only then is it final, as under `model_init`."""
+
+    def on_train_begin(theirs: Any, *args: Any, **kwargs: Any) -> Any:
+        if (trainer := calling_trainer(inspect.currentframe())) is not None:
+            _patch_trainer(session, trainer)
+        return theirs(*args, **kwargs)
+
+    def evaluate(theirs: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _patch_trainer(session, trainer)
+        return theirs(trainer, *args, **kwargs)
+
+    # A subclass may override the whole training loop, but it still sends the event.
+    replace(module.CallbackHandler, "on_train_begin", on_train_begin, lambda: True)
+    replace(module.Trainer, "evaluate", evaluate, lambda: True)
+
+
+def _patch_trl(session: Session, trainer_class: type) -> bool:
+    """Returns whether `patch_trl` serves this class, and if so makes sure that it is on."""
+    if not any(base.__module__.startswith("trl.") for base in trainer_class.__mro__):
+        return False
+    if (fault := _trl_fault()) is not None:
+        session.refused(fault, has_substitute=True)
+        return False
+    if not _trl.serves(trainer_class):
+        return False
+    session.ensure(_trl.patch_trl, [patch for patch in _idle._watched if not isinstance(patch, ModelPatch)])
+    return True
+
+
+def _patch_trainer(session: Session, trainer: Any) -> None:
+    if _patch_trl(session, type(trainer)):
+        return
+    if (model := language_model(trainer.model)) is None:
+        return  # A classifier or a reward model has no logits to save.
+    present = [patch for patch in _idle._watched if is_patched(model, patch)]
+    # The program was not written for this patch, so any of its callbacks or later calls may read the logits.
+    session.ensure(patch_transformers, present, model, logits="on_demand")

@@ -1,0 +1,152 @@
+"""Unedited programs under `loss-head run`, each in real child processes."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from loss_head_adapters._cli import main
+from processes import RUN, SUPPORT, environment
+
+pytest.importorskip("trl")
+
+# Each use of a program's process costs the import of a trainer, so one program holds several cases.
+START = """
+import sys, warnings
+import torch, transformers, tiny
+warnings.filterwarnings("error", "loss-head")
+
+def loads():
+    import gc
+    loaded = getattr(sys.modules.get("loss_head_adapters"), "Loaded", None)
+    return sum(type(value) is loaded for value in gc.get_objects())
+
+def record(name, trainer):
+    torch.save(tiny.train(trainer), f"{name}.pt")
+"""
+
+
+def run(folder, *arguments, code, first=(), **variables):
+    """Returns the output, and the lines that loss-head has written to stderr. `code` goes into program.py."""
+    (folder / "program.py").write_text(START + code)
+    variables = environment(folder, TRITON_INTERPRET=None, OMP_NUM_THREADS=1, **variables)
+    variables["PYTHONPATH"] = os.pathsep.join(map(str, [*first, variables["PYTHONPATH"], SUPPORT]))
+    process = subprocess.run([*RUN, *arguments], cwd=folder, env=variables, capture_output=True, text=True, timeout=400)
+    assert process.returncode == 0, process.stderr[-4000:]
+    lines = [line for line in process.stderr.splitlines() if re.search(r"loss-head[: ]", line)]
+    return process.stdout, [re.sub(r" on (torch|triton)", "", line) for line in lines]
+
+
+def assert_as_stock(folder, name, trainer):
+    tiny.assert_same_training(torch.load(folder / f"{name}.pt", weights_only=False), tiny.train(trainer))
+
+
+def test_each_trainer_gets_its_patch_from_one_load(tmp_path):
+    code = """
+class Subclass(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs, num_items_in_batch=num_items_in_batch).loss
+
+config = transformers.TrainingArguments(**tiny.arguments("out"))
+classifier = transformers.LlamaForSequenceClassification(tiny.model().config)
+transformers.Trainer(classifier, config, train_dataset=[{"input_ids": [2, 3], "labels": 1}] * 4).train()
+assert loads() == 0
+
+plain = tiny.trainer("plain", tiny.model(), "out", gradient_accumulation_steps=2, dataloader_num_workers=1)
+record("plain", plain)
+record("sft", tiny.trainer("SFT", tiny.model(), "out"))
+Subclass(model_init=lambda: tiny.model(), args=config, train_dataset=tiny.dataset("tokens")).train()
+tiny.trainer("plain", tiny.with_lora(tiny.model()), "out", bf16=True).train()
+tiny.trainer("plain", tiny.model(), "out").evaluate(tiny.dataset("tokens", rows=8))
+assert loads() == 1
+
+# The program does not know of the patch, and reads logits in a call with labels.
+batch = tiny.batch()
+torch.testing.assert_close(plain.model(**batch).logits, plain.model(batch["input_ids"]).logits)
+"""
+    _, lines = run(tmp_path, "--strict", "--", sys.executable, "program.py", code=code)
+    served = f"served {6 + 3 + 3 + 3 + 1 + 1} with patch_transformers and patch_trl"
+    assert lines == [f"loss-head: {served}; declined 1: the caller reads the logits"]
+    assert_as_stock(tmp_path, "plain", tiny.trainer("plain", tiny.model(), tmp_path, gradient_accumulation_steps=2))
+    assert_as_stock(tmp_path, "sft", tiny.trainer("SFT", tiny.model(), tmp_path))
+
+
+def test_a_program_that_patches_keeps_its_own_patches(tmp_path):
+    code = """
+from loss_head_adapters import patch_transformers, patch_trl
+model = tiny.model()
+own = patch_transformers(model)
+tiny.trainer("plain", model, "out").train()
+assert own.stats.served == 3 and loads() == 1 and model(**tiny.batch()).logits is None
+
+trainer = tiny.trainer("SFT", tiny.model(), "out")
+with patch_trl() as own:
+    trainer.train()
+    tiny.trainer("SFT", tiny.model(), "out").train()
+assert own.stats.served == 6
+from trl.trainer.utils import _ChunkedLogProbFunction
+assert issubclass(_ChunkedLogProbFunction, torch.autograd.Function), "a second patch is left"
+"""
+    _, lines = run(tmp_path, "--", sys.executable, "program.py", code=code)
+    assert lines == ["loss-head: served 10 with the program's own patch_transformers and the program's own patch_trl"]
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [
+        ("0.24.0", r"served [1-9]\d* with patch_trl"),
+        ("0.23.0", r"served \d+ with patch_transformers; .*TRL 0.23.0 is older"),
+    ],
+)
+def test_an_older_trl_is_served_or_leaves_its_model_to_patch_transformers(tmp_path, version, expected):
+    release = Path(sys.prefix) / "trl-0.24.0"
+    if not release.is_dir():
+        pytest.skip("`make test` installs TRL 0.24.0")
+    code = f"""
+import trl
+trl.__version__ = {version!r}
+tiny.trainer("SFT", tiny.model(), "out").train()
+"""
+    _, lines = run(tmp_path, "--", sys.executable, "program.py", code=code, first=[release])
+    assert re.fullmatch(f"loss-head: {expected}", "\n".join(lines))
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_the_ranks_of_a_launcher_are_patched(tmp_path, launcher):
+    code = """
+tiny.trainer("plain", tiny.model(), "out", use_cpu=True, ddp_backend=sys.argv[1] or None).train()
+"""
+    command, ranks = {
+        "torchrun": ("torch.distributed.run --standalone --nproc-per-node 2", [" (rank 0)", " (rank 1)"]),
+        "accelerate": ("accelerate.commands.accelerate_cli launch --cpu --num_processes 1", [""]),
+    }[launcher]
+    program = [sys.executable, "-m", *command.split(), "program.py", "gloo" * (len(ranks) > 1)]
+    _, lines = run(tmp_path, "--", *program, code=code, CUDA_VISIBLE_DEVICES="")
+    assert sorted(lines) == [f"loss-head{rank}: served 3 with patch_transformers" for rank in ranks]
+
+
+def test_a_forked_rank_takes_the_options_and_reports(tmp_path):
+    code = """
+import multiprocessing
+def rank():
+    from loss_head_adapters._idle import _watched
+    trainer = tiny.trainer("plain", tiny.model(), "out")
+    trainer.train()
+    print("patches:", [(patch.loaded.source, patch._memory_budget, patch._strict) for patch in _watched])
+
+transformers.Trainer
+child = multiprocessing.get_context("fork").Process(target=rank)
+child.start()
+child.join()
+sys.exit(child.exitcode + loads())
+"""
+    assert main(["snapshot", str(tmp_path / "pinned")]) == 0
+    options = ["--snapshot", "pinned", "--memory-budget", "64MiB", "--strict"]
+    output, lines = run(tmp_path, *options, "--", sys.executable, "program.py", code=code, CUDA_VISIBLE_DEVICES="")
+    assert f"patches: [('snapshot', {2**26}, True)]" in output
+    assert lines == ["loss-head: served 3 with patch_transformers"]
