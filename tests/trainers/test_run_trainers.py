@@ -59,9 +59,11 @@ assert loads() == 0
 
 plain = tiny.trainer("plain", tiny.model(), "out", gradient_accumulation_steps=2, dataloader_num_workers=1)
 record("plain", plain)
+# Stock TRL refuses LoRA on the head as it builds the trainer, so the patch must be on by then.
+tiny.trainer("SFT", tiny.with_lora(tiny.model(), target_modules=["lm_head"]), "out").train()
 record("sft", tiny.trainer("SFT", tiny.model(), "out"))
 Subclass(model_init=lambda: tiny.model(), args=config, train_dataset=tiny.dataset("tokens")).train()
-tiny.trainer("plain", tiny.with_lora(tiny.model()), "out", bf16=True).train()
+tiny.trainer("plain", tiny.with_lora(tiny.model()), "out", bf16=True, label_smoothing_factor=0.1).train()
 tiny.trainer("plain", tiny.model(), "out").evaluate(tiny.dataset("tokens", rows=8))
 assert loads() == 1
 
@@ -70,7 +72,7 @@ batch = tiny.batch()
 torch.testing.assert_close(plain.model(**batch).logits, plain.model(batch["input_ids"]).logits)
 """
     _, lines = run(tmp_path, "--strict", "--", sys.executable, "program.py", code=code)
-    served = f"served {6 + 3 + 3 + 3 + 1 + 1} with patch_transformers and patch_trl"
+    served = f"served {6 + 4 * 3 + 1 + 1} with patch_transformers and patch_trl"
     assert lines == [f"loss-head: {served}; declined 1: the caller reads the logits"]
     assert_as_stock(tmp_path, "plain", tiny.trainer("plain", tiny.model(), tmp_path, gradient_accumulation_steps=2))
     assert_as_stock(tmp_path, "sft", tiny.trainer("SFT", tiny.model(), tmp_path))
