@@ -125,6 +125,7 @@ def _checked_budget(budget: Any) -> float | str | None:
 class _Replaced(NamedTuple):
     is_active: Callable[[], bool]
     previous: Any
+    static: staticmethod | None  # How the class held `previous`, if that is a static method.
     was_inherited: bool
 
 
@@ -154,10 +155,8 @@ def replace(owner: Any, name: str, ours: Callable[..., Any], is_active: Callable
     previous = getattr(owner, name)
     is_class = isinstance(previous, type)
     theirs = previous.apply if is_class else previous  # type: ignore[attr-defined]
-    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-
-    def put(value: Any) -> None:
-        setattr(owner, name, staticmethod(value) if is_static else value)
+    static = inspect.getattr_static(owner, name, None)
+    static = static if isinstance(static, staticmethod) else None
 
     @functools.wraps(theirs)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
@@ -165,13 +164,13 @@ def replace(owner: Any, name: str, ours: Callable[..., Any], is_active: Callable
 
     def take_out() -> None:
         while (record := _record_of(getattr(owner, name))) is not None and not record.is_active():
-            put(record.previous)
+            setattr(owner, name, record.static or record.previous)
             if record.was_inherited:
                 delattr(owner, name)
 
     value = type(previous.__name__, (), {"apply": staticmethod(dispatch)}) if is_class else dispatch
-    _replaced[value] = _Replaced(is_active, previous, isinstance(owner, type) and name not in vars(owner))
-    put(value)
+    _replaced[value] = _Replaced(is_active, previous, static, isinstance(owner, type) and name not in vars(owner))
+    setattr(owner, name, value if static is None else staticmethod(value))
     return take_out
 
 

@@ -7,7 +7,6 @@ import warnings
 import weakref
 
 import pytest
-import torch
 
 import tiny
 from loss_head_adapters import FallbackWarning, LoadError, patch_trl
@@ -39,18 +38,6 @@ def plain(folder, cls=transformers.Trainer, **others):
     return cls(args=arguments, train_dataset=tiny.dataset("tokens"), **others)
 
 
-def gkd(model, folder):
-    from trl.experimental.gkd import GKDConfig, GKDTrainer
-
-    def collate(rows):
-        batch = tiny.batch(len(rows))
-        return batch | {"attention_mask": torch.ones_like(batch["labels"])}
-
-    config = GKDConfig(**tiny.arguments(folder, max_steps=2), lmbda=0.0, dataloader_pin_memory=False)
-    data = {"train_dataset": tiny.dataset("tokens"), "data_collator": collate, "processing_class": tiny.tokenizer()}
-    return GKDTrainer(model, tiny.model(seed=1), args=config, **data)
-
-
 def loss_from_logits(outputs, labels, **_):
     return plain_loss(outputs.logits, labels)
 
@@ -74,6 +61,12 @@ def sft_with_own_loss(model, folder):
     return trainer
 
 
+def with_loss_function(model, folder, kind="plain"):
+    trainer = built(kind)(model, folder)
+    trainer.compute_loss_func = loss_from_logits
+    return trainer
+
+
 def on_trl(model, **options):
     return patch_trl(warm_up=False, **options)
 
@@ -82,15 +75,9 @@ SMOOTHED = {"label_smoothing_factor": 0.1}
 # The patch, the trainer, and the cause and the remedy that the warning must name.
 IDLE = {
     "trl-plain": (on_trl, built(), "of Trainer: patch_trl serves only.*Use patch_transformers"),
-    "trl-gkd": (on_trl, gkd, "of GKDTrainer: .*full logits.*patch_trl serves"),
     "trl-only-metrics": (on_trl, built("SFT", **SMOOTHED), "label_smoothing_factor.*patch_trl can"),
-    "trl-own-loss": (on_trl, sft_with_own_loss, "of OwnSft: .*full logits"),
-    "model-smoothed": (patched, built(**SMOOTHED), "label_smoothing_factor.*patch_transformers can"),
-    "model-loss-function": (
-        patched,
-        lambda model, folder: plain(folder, model=model, compute_loss_func=loss_from_logits),
-        "compute_loss_func.*patch_transformers can",
-    ),
+    "trl-own-loss": (on_trl, sft_with_own_loss, "of OwnSft: .*full logits.*patch_trl serves .*GKD"),
+    "model-loss-function": (patched, with_loss_function, "compute_loss_func.*patch_transformers can"),
     "model-sft": (patched, built("SFT"), "of SFTTrainer: .*Use patch_trl"),
     "model-own-loss": (patched, lambda model, folder: plain(folder, OwnLoss, model=model), "of OwnLoss: .*full logits"),
 }
@@ -115,14 +102,14 @@ def test_two_patches_are_silent_if_one_serves_and_warn_once_if_neither_does(kind
         built(kind, gradient_accumulation_steps=2)(model, tmp_path).train()
     assert (first.stats.served, second.stats.served) == ((0, 4) if kind == "plain" else (4, 0))
     with on_trl(model), patched(model):
-        [warning] = fallbacks(built(kind, **SMOOTHED)(model, tmp_path))
-    assert warning.count("label_smoothing_factor") == 1
+        [warning] = fallbacks(with_loss_function(model, tmp_path, kind))
+    assert warning.count("compute_loss_func") == 1
 
 
 def test_a_head_that_was_declined_with_a_warning_gets_no_second_one(tmp_path):
-    with patched(model := tiny.with_lora(tiny.model(), target_modules=["lm_head"])):
+    with patched(model := tiny.with_lora(tiny.model(), target_modules=["lm_head"], use_dora=True)):
         [warning] = fallbacks(built()(model, tmp_path), built()(model, tmp_path))
-    assert "with a forward of its own" in warning
+    assert "DoRA" in warning
 
 
 def test_an_evaluation_that_is_served_does_not_hide_an_idle_step(tmp_path):
@@ -179,8 +166,8 @@ def test_a_model_that_is_wrapped_or_copied_after_the_patch(wrap, tmp_path):
     with patched(model := tiny.model()):
         other = wrap(model)
         assert not fallbacks(built()(other, tmp_path))
-        [warning] = fallbacks(built(**SMOOTHED)(other, tmp_path))
-    assert "label_smoothing_factor" in warning
+        [warning] = fallbacks(with_loss_function(other, tmp_path))
+    assert "compute_loss_func" in warning
 
 
 def test_a_patch_that_is_made_while_the_trainer_runs(tmp_path):
@@ -210,9 +197,9 @@ def test_undo_removes_the_check(undone_first, tmp_path):
     patches = [on_trl(model), patched(model)]
     references = [weakref.ref(patch) for patch in patches]
     patches.pop(undone_first).undo()
-    assert len(fallbacks(built(**SMOOTHED)(model, tmp_path))) == 1
+    assert len(fallbacks(with_loss_function(model, tmp_path))) == 1
     patches.pop().undo()
     assert dict(vars(transformers.trainer_callback.CallbackHandler)) == stock
-    assert not fallbacks(built(**SMOOTHED)(model, tmp_path))
+    assert not fallbacks(with_loss_function(model, tmp_path))
     gc.collect()
     assert [reference() for reference in references] == [None, None]

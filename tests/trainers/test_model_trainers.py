@@ -1,6 +1,5 @@
 """A patched model under the Trainer and its subclasses."""
 
-import contextlib
 import gc
 
 import pytest
@@ -23,12 +22,9 @@ quickly = pytest.mark.usefixtures("default_backend")
 )
 def test_the_trainer(options, tmp_path):
     expected = train(tiny.trainer("plain", tiny.model(), tmp_path, **options))
-    smoothed = "label_smoothing_factor" in options
-    idle = pytest.warns(FallbackWarning, match="label_smoothing_factor") if smoothed else contextlib.nullcontext()
-    with watching(patched(model := tiny.model())) as calls, idle:
+    with watching(patched(model := tiny.model())) as calls:
         assert_same_training(train(tiny.trainer("plain", model, tmp_path, **options)), expected)
-    # The Trainer smooths by itself, and gives the model no labels.
-    assert len(calls) == 3 * options.get("gradient_accumulation_steps", not smoothed)
+    assert len(calls) == 3 * options.get("gradient_accumulation_steps", 1)
 
 
 @quickly

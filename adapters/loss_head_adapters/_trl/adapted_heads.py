@@ -44,7 +44,7 @@ class AdaptedWeight:
         return getattr(next(self.head.parameters()), name)
 
     def operands(self, hidden: Tensor, patch: Patch) -> Operands:
-        """Calls the head. Raises if the kernels cannot serve it, because TRL has no other way to include the adapter."""
+        """Calls the head. Raises if the kernels cannot serve it, because TRL cannot include the adapter."""
         head = HeadModule(self.head, patch)
         if head.fault is not None:
             raise refusal(head.fault)

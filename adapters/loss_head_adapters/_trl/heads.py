@@ -127,7 +127,7 @@ class Heads:
         final_logit_softcapping: float | None = None,
         lm_head_bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Replaces `chunked_nll` of TRL 1.4 to 1.14. Returns the loss, two sums for the metrics, and the token count."""
+        """Replaces `chunked_nll` of TRL 1.4 to 1.14. Returns the loss, two sums for metrics, and the token count."""
         hidden, softcap = hidden_states, final_logit_softcapping
         # Without labels, TRL raises its own error.
         if (labels is None and shift_labels is None) or self._declines(

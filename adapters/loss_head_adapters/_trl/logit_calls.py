@@ -1,7 +1,7 @@
 """Serves the calls that TRL's trainers make on logits, when those are stand-ins.
 
-The first group replaces functions of TRL's. The second replaces methods of a tensor, and returns `NotImplemented` for
-a call that it does not know, which then gets real logits.
+The functions that take `theirs` replace functions of TRL's. The others replace operations of torch's, and return
+`NotImplemented` for a call that they do not know, which the stand-in then handles by itself.
 """
 
 from __future__ import annotations

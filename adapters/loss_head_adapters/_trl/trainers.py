@@ -42,7 +42,7 @@ class LogitReader(NamedTuple):
 
 
 def _on_stand_ins(patch: Patch, call: Callable[[], Any], operations: Operations, *models: nn.Module) -> Any:
-    """Runs a method of a trainer. If it returns the model's outputs too, their logits are computed when they are read."""
+    """Runs a trainer's method. If that returns the model's outputs too, their logits are computed when read."""
     if _wanting_logits:
         patch._count_declined(ASKED)
         return call()

@@ -1,0 +1,125 @@
+"""PEFT's LoRA and trainable tokens on the head, under the trainers that use TRL's fused head.
+
+TRL takes neither, so the reference is stock TRL with a head whose weight has the adapter added to it.
+"""
+
+import copy
+import pickle
+import types
+
+import pytest
+import torch
+
+import tiny
+from loss_head_adapters import LoadError, patch_trl
+from tiny import assert_same_training
+from trl_functions import left_as_found  # noqa: F401
+from trl_runs import CE, JSD, LOGPROBS, serving, student, train
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning"),
+    pytest.mark.usefixtures("default_backend"),
+]
+
+LORA = {"target_modules": ["q_proj", "lm_head"], "lora_alpha": 6}
+TOKENS = {"trainable_token_indices": [3, 7, 20]}
+TIED = {"tie_word_embeddings": True}
+# The trainer, its student, its options, and the function that it must reach.
+RUNS = {
+    "sft": ("SFT", {"lora": LORA, "family": "phi"}, {"gradient_checkpointing": True}, CE),
+    "sft-tied": ("SFT", {"lora": LORA, **TIED}, {}, CE),
+    "sft-tokens": ("SFT", {"lora": TOKENS, **TIED}, {}, CE),
+    "dpo": ("DPO", {"lora": LORA}, {}, LOGPROBS),
+    "kto": ("KTO", {"lora": LORA}, {}, LOGPROBS),
+    "grpo": ("GRPO", {"lora": LORA}, {"beta": 0.1}, LOGPROBS),
+    "rloo": ("RLOO", {"lora": LORA}, {}, LOGPROBS),
+    "distillation": ("Distillation", {"lora": LORA}, {"beta": 0.5}, JSD),
+}
+
+
+def with_summed_weight(model):
+    head = model.get_output_embeddings()
+
+    def summed():
+        if not hasattr(head, "lora_A"):
+            return types.SimpleNamespace(weight=head.weight, bias=None)
+        names = [] if head.disable_adapters else head.active_adapters
+        change = sum(head.scaling[name] * head.lora_B[name].weight @ head.lora_A[name].weight for name in names)
+        return types.SimpleNamespace(weight=head.weight + change, bias=head.bias)
+
+    model.get_base_model().get_output_embeddings = summed
+    return model
+
+
+def build(name, folder, prepare=lambda model: model, **more):
+    kind, config, options, _ = RUNS[name]
+    teacher = tiny.model(seed=1) if kind == "Distillation" else None
+    options = {"max_steps": 2, "gradient_accumulation_steps": 2, **options, **more}
+    return tiny.trainer(kind, prepare(student(**config)), folder, teacher=teacher, **options)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_adapter_learns(name, tmp_path):
+    expected = train(build(name, tmp_path, with_summed_weight))
+    with serving({RUNS[name][-1]}, makes_logits=RUNS[name][0] not in ("SFT", "DPO", "KTO")):  # The others sample.
+        assert_same_training(train(build(name, tmp_path)), expected)
+    assert all(move.any() for key, move in expected[1].items() if "lm_head" in key or "tokens" in key)
+
+
+def test_a_compiled_model_keeps_its_adapter(tmp_path):
+    options = {"max_steps": 1, "gradient_accumulation_steps": 1}
+    expected = train(build("sft-tied", tmp_path, with_summed_weight, **options))
+    with serving({CE}, makes_logits=True):
+        assert_same_training(train(build("sft-tied", tmp_path, torch_compile_backend="eager", **options)), expected)
+    torch.compiler.reset()
+
+
+def test_dropout_and_disabled_and_merged_adapters(tmp_path):
+    def check():
+        torch.manual_seed(1)
+        ours = model(**batch, fused_lm_head=True).log_probs[is_scored]
+        torch.manual_seed(1)
+        hidden = inner.model(batch["input_ids"]).last_hidden_state[:, :-1][is_scored]
+        expected = -torch.nn.functional.cross_entropy(inner.lm_head(hidden), labels[is_scored], reduction="none")
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+        return ours.sum().item()
+
+    model, batch = student(lora={**LORA, "target_modules": ["lm_head"], "lora_dropout": 0.5}), tiny.batch()
+    inner, labels = model.get_base_model(), batch["labels"][:, 1:]
+    is_scored = labels != -100
+    with serving({LOGPROBS}, makes_logits=True):
+        tiny.trainer("SFT", model, tmp_path)
+        model.train()
+        dropped = check()
+        model.eval()
+        adapted = check()
+        with model.disable_adapter():
+            assert len({dropped, adapted, check()}) == 3
+        model.merge_adapter()
+        assert check() == pytest.approx(adapted, rel=1e-5)
+
+
+def test_the_adapter_is_never_dropped_once_the_patch_is_undone(tmp_path):
+    with patch_trl(warm_up=False):
+        trainer = build("sft-tied", tmp_path)
+    for model in (trainer.model, copy.deepcopy(trainer.model)):
+        with pytest.raises(LoadError, match="patch_trl has been undone"):
+            model(**tiny.batch(), fused_lm_head=True)
+    with serving({CE}):
+        trainer.train()
+    with pytest.raises(ValueError, match="Applying a PEFT adapter to `lm_head` is not supported"):
+        tiny.trainer("SFT", trainer.model, tmp_path)
+    merged = trainer.model.merge_and_unload()
+    assert merged(**tiny.batch(), fused_lm_head=True).loss > 0
+    assert b"loss_head" not in pickle.dumps(merged.get_output_embeddings)
+
+
+def test_what_cannot_be_served_is_refused_with_its_reason(tmp_path):
+    with patch_trl(warm_up=False):
+        with pytest.raises(LoadError, match=r"would drop the adapter: .*DoRA"):
+            tiny.trainer("DPO", student(lora={**LORA, "use_dora": True}), tmp_path)
+        with pytest.raises(ValueError, match="cast_lm_head_to_fp32=True` is not supported"):
+            build("grpo", tmp_path, cast_lm_head_to_fp32=True)
+        trainer = build("sft-tied", tmp_path)
+        with pytest.raises(LoadError, match=r"would drop the adapter: .*float64"):
+            trainer.model.double()(**tiny.batch(), fused_lm_head=True)
