@@ -26,6 +26,18 @@ def loads():
     loaded = getattr(sys.modules.get("loss_head_adapters"), "Loaded", None)
     return sum(type(value) is loaded for value in gc.get_objects())
 
+def train_sft_subclasses():
+    import trl
+    class Extending(trl.SFTTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+    class Replacing(trl.SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss
+    for subclass in (Extending, Replacing):
+        config, data = trl.SFTConfig(**tiny.arguments("out")), tiny.dataset("completions")
+        subclass(tiny.model(), config, train_dataset=data, processing_class=tiny.tokenizer()).train()
+
 def record(name, trainer):
     torch.save(tiny.train(trainer), f"{name}.pt")
 """
@@ -62,6 +74,7 @@ record("plain", plain)
 # Stock TRL refuses LoRA on the head as it builds the trainer, so the patch must be on by then.
 tiny.trainer("SFT", tiny.with_lora(tiny.model(), target_modules=["lm_head"]), "out").train()
 record("sft", tiny.trainer("SFT", tiny.model(), "out"))
+train_sft_subclasses()
 Subclass(model_init=lambda: tiny.model(), args=config, train_dataset=tiny.dataset("tokens")).train()
 tiny.trainer("plain", tiny.with_lora(tiny.model()), "out", bf16=True, label_smoothing_factor=0.1).train()
 tiny.trainer("plain", tiny.model(), "out").evaluate(tiny.dataset("tokens", rows=8))
@@ -72,7 +85,7 @@ batch = tiny.batch()
 torch.testing.assert_close(plain.model(**batch).logits, plain.model(batch["input_ids"]).logits)
 """
     _, lines = run(tmp_path, "--strict", "--", sys.executable, "program.py", code=code)
-    served = f"served {6 + 4 * 3 + 1 + 1} with patch_transformers and patch_trl"
+    served = f"served {6 + 6 * 3 + 1 + 1} with patch_transformers and patch_trl"
     assert lines == [f"loss-head: {served}; declined 1: the caller reads the logits"]
     assert_as_stock(tmp_path, "plain", tiny.trainer("plain", tiny.model(), tmp_path, gradient_accumulation_steps=2))
     assert_as_stock(tmp_path, "sft", tiny.trainer("SFT", tiny.model(), tmp_path))
@@ -99,22 +112,22 @@ assert issubclass(_ChunkedLogProbFunction, torch.autograd.Function), "a second p
 
 
 @pytest.mark.parametrize(
-    ("version", "expected"),
+    ("release", "code", "expected"),
     [
-        ("0.24.0", r"served [1-9]\d* with patch_trl"),
-        ("0.23.0", r"served \d+ with patch_transformers; .*TRL 0.23.0 is older"),
+        ("0.24.0", "train_sft_subclasses()", r"served \d+ with patch_trl and patch_transformers"),
+        ("1.14.1", "train_sft_subclasses()", "served 6 with patch_trl"),
+        (
+            "0.24.0",
+            "import trl; trl.__version__ = '0.23.0'; tiny.trainer('SFT', tiny.model(), 'out').train()",
+            "served 3 with patch_transformers; declined 3: the caller reads the logits; .*TRL 0.23.0 is older",
+        ),
     ],
+    ids=["0.24.0", "1.14.1", "refused"],
 )
-def test_an_older_trl_is_served_or_leaves_its_model_to_patch_transformers(tmp_path, version, expected):
-    release = Path(sys.prefix) / "trl-0.24.0"
-    if not release.is_dir():
-        pytest.skip("`make test` installs TRL 0.24.0")
-    code = f"""
-import trl
-trl.__version__ = {version!r}
-tiny.trainer("SFT", tiny.model(), "out").train()
-"""
-    _, lines = run(tmp_path, "--", sys.executable, "program.py", code=code, first=[release])
+def test_an_older_trl_is_served_or_leaves_its_model_to_patch_transformers(tmp_path, release, code, expected):
+    if not (folder := Path(sys.prefix, f"trl-{release}")).is_dir():
+        pytest.skip(f"`make test` installs TRL {release}")
+    _, lines = run(tmp_path, "--", sys.executable, "program.py", code=code, first=[folder])
     assert re.fullmatch(f"loss-head: {expected}", "\n".join(lines))
 
 

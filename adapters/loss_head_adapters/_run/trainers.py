@@ -61,10 +61,16 @@ def _patch_trl(session: Session, trainer_class: type) -> bool:
 
 
 def _patch_trainer(session: Session, trainer: Any) -> None:
-    if _patch_trl(session, type(trainer)):
+    if _patch_trl(session, type(trainer)) and not _may_take_the_models_loss(trainer):
         return
     if (model := language_model(trainer.model)) is None:
         return  # A classifier or a reward model has no logits to save.
     present = [patch for patch in _idle._watched if is_patched(model, patch)]
     # The program was not written for this patch, so any of its callbacks or later calls may read the logits.
     session.ensure(patch_transformers, present, model, logits="on_demand")
+
+
+def _may_take_the_models_loss(trainer: Any) -> bool:
+    """A subclass of TRL's trainer may bypass TRL's loss. Under `chunked_nll` the model's own loss is TRL's too."""
+    home = getattr(trainer.compute_loss, "__module__", None) or ""
+    return not home.startswith(("trl.", "transformers.")) and getattr(trainer.args, "loss_type", None) != "chunked_nll"
