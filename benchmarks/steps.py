@@ -33,6 +33,7 @@ class Job(NamedTuple):
     trainer: str
     dtype: torch.dtype = torch.bfloat16  # of the weights. Autocast is on.
     checkpointing: bool = True
+    lora_targets: tuple[str, ...] = ()
 
 
 JOBS = {
@@ -40,7 +41,9 @@ JOBS = {
     "sft-fp32": Job("SFT", torch.float32),
     "dpo-lora": Job("DPO"),
     "distillation": Job("Distillation"),
+    "gkd": Job("GKD"),
     "trainer": Job("plain", checkpointing=False),
+    "trainer-lora-head": Job("plain", lora_targets=("q_proj", "v_proj", "lm_head")),
 }
 
 
@@ -83,8 +86,11 @@ def new_tokenizer() -> Any:
 
 
 def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
-    """A step has `batch_size` sequences of `length` tokens. Where there is a prompt, it is an eighth of them."""
-    rows, prompt = options.batch_size // (2 if job.trainer == "DPO" else 1), options.length // 8
+    """A step has `batch_size` sequences of `length` tokens. Where there is a prompt, it is an eighth of them.
+
+    GKD gets a quarter of the sequences, because its stock loss holds about a dozen FP32 tensors of the logits' size.
+    """
+    rows, prompt = max(options.batch_size // {"DPO": 2, "GKD": 4}.get(job.trainer, 1), 1), options.length // 8
     settings = {"output_dir": folder, "max_steps": _UNTIMED_STEPS + 2 * options.steps, "bf16": True}
     settings |= {"per_device_train_batch_size": rows, "gradient_checkpointing": job.checkpointing}
     settings |= {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
@@ -96,6 +102,9 @@ def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
         return ["".join(f" w{1 + word % (_WORDS - 1)}" for word in row) for row in ids(length)]
 
     model, table = new_model(job.dtype, options.layers), datasets.Dataset.from_dict
+    if job.lora_targets:
+        lora = peft.LoraConfig(r=16, target_modules=list(job.lora_targets), task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, lora)
     if job.trainer == "plain":
         data = table(dict.fromkeys(("input_ids", "labels"), ids(options.length)))
         return transformers.Trainer(model, transformers.TrainingArguments(**settings), train_dataset=data)
@@ -107,7 +116,17 @@ def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
         answers = {name: texts(options.length - prompt - 1) for name in ("chosen", "rejected")}  # TRL adds the end.
         data, config = table({"prompt": texts(prompt), **answers}), trl.DPOConfig(**settings, max_length=None)
         return trl.DPOTrainer(**common, args=config, train_dataset=data, peft_config=peft.LoraConfig(r=16))
-    teacher, data = new_model(torch.bfloat16, options.layers), table({"prompt": texts(prompt)})
+    teacher = new_model(torch.bfloat16, options.layers)
+    if job.trainer == "GKD":
+        from trl.experimental import gkd
+
+        tokens = ids(options.length)
+        labels = [[-100] * prompt + row[prompt:] for row in tokens]
+        data = table({"input_ids": tokens, "labels": labels, "attention_mask": [[1] * options.length] * rows})
+        # With `lmbda=0` the student learns from the data's completions, and samples none.
+        config, collator = gkd.GKDConfig(**settings, lmbda=0.0), transformers.default_data_collator
+        return gkd.GKDTrainer(**common, teacher_model=teacher, args=config, train_dataset=data, data_collator=collator)
+    data = table({"prompt": texts(prompt)})
     config = trl.DistillationConfig(**settings, max_completion_length=options.length)
     trainer = trl.DistillationTrainer(**common, teacher_model=teacher, args=config, train_dataset=data)
     # Sampling uses no loss head, and its seconds would hide the step's milliseconds.
