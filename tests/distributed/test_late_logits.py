@@ -1,4 +1,4 @@
-"""Logits that are read after the forward of a model under DDP or FSDP2, on two ranks, against the stock model."""
+"""Logits that are read or scored after a forward under DDP or FSDP2, on two ranks, against the stock model."""
 
 import contextlib
 import itertools
@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tiny
+from loss_head_adapters import score
 from patching import patched, plain_loss
 
 
@@ -18,6 +19,11 @@ def sharded(model, group, parts=()):
     for part in (*parts, model):
         fully_shard(part, mesh=mesh, reshard_after_forward=True)
     return model
+
+
+def with_lora_on_the_head(model, group):
+    wrapped = tiny.with_lora(model, target_modules=["q_proj", "lm_head"], lora_dropout=0.2)
+    return sharded(wrapped, group, [model.lm_head.lora_A["default"], model.lm_head.lora_B["default"], model.lm_head])
 
 
 WRAPPERS = {
@@ -29,7 +35,18 @@ WRAPPERS = {
     "head": lambda model, group: sharded(model, group, [*model.model.layers, model.lm_head]),
     "norm-and-head": lambda model, group: sharded(model, group, [[model.model.norm, model.lm_head]]),
     "peft-as-root": lambda model, group: sharded(tiny.with_lora(model), group),
+    "lora-on-the-head": with_lora_on_the_head,
 }
+
+
+def backward_from_scores(model, ids, on_kernels):
+    if on_kernels:
+        logprobs = score(model, {"input_ids": ids}).logprobs
+    else:
+        logits = model(input_ids=ids, use_cache=False).logits
+        logprobs = logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+    (-logprobs.mean()).backward()
+    return logprobs.detach()
 
 
 def two_steps(group, wrapper, use, is_patched):
@@ -40,10 +57,12 @@ def two_steps(group, wrapper, use, is_patched):
     with patched(base, logits="on_demand") if is_patched else contextlib.nullcontext() as patch:
         for seed in range(2):
             batch = {name: value.cpu() for name, value in tiny.batch(seed=2 * seed + group.rank()).items()}
-            outputs = model(**batch, use_cache=False)
-            (plain_loss(outputs.logits, batch["labels"]) if use == "as the loss" else outputs.loss).backward()
-            if use != "never":
-                seen.append(outputs.logits.detach())
+            if use == "scored":
+                seen.append(backward_from_scores(model, batch["input_ids"], is_patched))
+            else:
+                outputs = model(**batch, use_cache=False)
+                (plain_loss(outputs.logits, batch["labels"]) if use == "as the loss" else outputs.loss).backward()
+                seen += [] if use == "never" else [outputs.logits.detach()]
             optimizer.step()
             optimizer.zero_grad()
     whole = [value.full_tensor() if hasattr(value, "full_tensor") else value for value in model.parameters()]
@@ -60,6 +79,6 @@ def compare(group, wrapper, use):
 
 
 def test_the_ranks_learn_what_they_learn_unpatched(ranks, subtests):
-    for wrapper, use in itertools.product(WRAPPERS, ("as the loss", "after backward", "never")):
+    for wrapper, use in itertools.product(WRAPPERS, ("as the loss", "after backward", "never", "scored")):
         with subtests.test(f"{wrapper}, {use}"):
-            assert ranks.run(2, compare, wrapper, use) == [0 if use == "never" else 2] * 2
+            assert ranks.run(2, compare, wrapper, use) == [0 if use in ("never", "scored") else 2] * 2

@@ -103,8 +103,9 @@ def tall_and_empty_losses(kernels):
         kernels.linear_cross_entropy(hidden, weight, labels, memory_budget=0).loss.backward()
 
 
-def main():
-    asked, report, do_compile = {}, {}, triton.JITFunction._do_compile
+def watch_the_compiler():
+    """Returns a dictionary whose keys are the kernels that Triton is asked to compile from now on."""
+    asked, do_compile = {}, triton.JITFunction._do_compile
 
     def record(kernel, key, *rest):
         asked[kernel.__name__, key] = None
@@ -115,6 +116,11 @@ def main():
         ahead_of_time.compile_instead_of_launching("sm90")
         fake_gpu.give_mm_an_out_dtype()
         _loaded.expects_triton, _warm_up._difference = lambda: True, lambda *_: None
+    return asked
+
+
+def main():
+    asked, report = watch_the_compiler(), {}
     loaded = loss_head_adapters.load(strict=True, warm_up=False)
     loaded.warm_up(64, 4096, torch.bfloat16, functions=["linear_logprobs"])
     warm = len(asked)

@@ -3,6 +3,7 @@
 Each step's batch holds all of the data, so that the order in which ranks get it does not matter.
 """
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 import tiny
-from loss_head_adapters import patch_transformers, patch_trl
+import trl_runs
+from loss_head_adapters import patch_transformers, patch_trl, score
 
 ROWS = 8
 ACCUMULATED = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
@@ -24,6 +26,11 @@ JOBS = {
     "plain-tied-starved": ("plain", {"tie_word_embeddings": True}, 1, {}),
     "plain-bias-starved": ("plain", {"family": "phi"}, 1, {}),
     "plain-lora": ("plain", {"lora": True}, ROWS, {}),
+    "plain-lora-on-the-head": ("plain", {"lora": {"target_modules": ["q_proj", "lm_head"]}}, ROWS, ACCUMULATED),
+    "plain-tokens": ("plain", {"lora": {"trainable_token_indices": {"lm_head": [3, 9]}}}, ROWS, {}),
+    # The Trainer shifts smoothed labels by the name of the model's class, which FSDP2 changes unless PEFT wraps it.
+    "plain-smoothed": ("plain", {"lora": {"modules_to_save": ["lm_head"]}}, ROWS, {"label_smoothing_factor": 0.2}),
+    "plain-tied-scored": ("plain", {"tie_word_embeddings": True}, ROWS, {}),
     "plain-autocast": ("plain", {}, ROWS, AUTOCAST),
     "plain-logits-read": ("plain", {}, ROWS, {}),
     "plain-tied-logits-read": ("plain", {"tie_word_embeddings": True}, ROWS, {}),
@@ -32,9 +39,12 @@ JOBS = {
     "sft": ("SFT", {"tie_word_embeddings": True}, ROWS, ACCUMULATED),
     "sft-bias-starved": ("SFT", {"family": "phi"}, 1, {}),
     "sft-lora": ("SFT", {"lora": True}, ROWS, {}),
+    "sft-lora-on-the-head-starved": ("SFT", trl_runs.HEAD_LORA, 1, {}),
+    "gkd": ("GKD", {}, ROWS, ACCUMULATED),
     "dft-starved": ("SFT", {}, 1, {"loss_type": "dft"}),
     "dpo": ("DPO", {}, ROWS, {}),
     "distillation-starved": ("Distillation", {}, 1, {"beta": 0.5, "pad_to_multiple_of": 8}),
+    "distillation-lora-on-the-head": ("Distillation", trl_runs.HEAD_LORA, 1, {"beta": 0.5, "pad_to_multiple_of": 8}),
 }
 
 
@@ -86,6 +96,16 @@ def override_compute_loss(trainer, reads_logits):
     trainer.compute_loss = compute_loss
 
 
+def train_on_scores(trainer, is_stock):
+    def compute_loss(model, inputs, **_):
+        ids = inputs["input_ids"]
+        if is_stock:
+            return -model(input_ids=ids).logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None]).mean()
+        return -score(model, {"input_ids": ids}).logprobs.mean()
+
+    trainer.compute_loss, trainer.model_accepts_loss_kwargs = compute_loss, False
+
+
 def allow_fsdp_on_the_cpu():
     """FSDP2 runs over gloo, but Accelerate chooses it for accelerators alone."""
     start = accelerate.state.AcceleratorState.__init__
@@ -113,17 +133,27 @@ def run_job(name, folder, ranks, strategy=None):
     kind, config, scored, options = JOBS[name]
     tiny.transformers.integrations.deepspeed.unset_hf_deepspeed_config()  # Or the model would start out in shards.
     model = tiny.model(**{key: value for key, value in config.items() if key != "lora"})
-    model = tiny.with_lora(model) if config.get("lora") else model
+    if lora := config.get("lora"):
+        model = tiny.with_lora(model, **{} if lora is True else lora)
     before, data = tiny.trainable(model), data_for(kind, scored)
     teacher = tiny.model(seed=1) if kind in ("DPO", "Distillation") else None
     size = ROWS // ranks // options.get("gradient_accumulation_steps", 1)
     options = {"max_steps": 2, "per_device_train_batch_size": size, **options, **strategy_options(strategy)}
     options |= {"dataset_kwargs": {"skip_prepare_dataset": True}} if kind == "SFT" else {}
-    trainer = tiny.trainer(kind, model, folder, data, teacher, **options)
+    is_refused = kind != "plain" and "on-the-head" in name  # TRL builds such a trainer only under the patch.
+    if is_refused and strategy is None:
+        trl_runs.with_summed_weight(model)
+    with patch_trl(warm_up=False) if is_refused and strategy is not None else contextlib.nullcontext():
+        if kind == "GKD":
+            trainer = trl_runs.trainer(kind, model, folder, data, **options)
+        else:
+            trainer = tiny.trainer(kind, model, folder, data, teacher, **options)
     if kind == "Distillation":
         fix_completions(trainer, data)
     if "logits" in name:
         override_compute_loss(trainer, name.endswith("-read"))
+    if name.endswith("-scored"):
+        train_on_scores(trainer, strategy is None)
     calls, declined = [], 0
     if strategy is None:
         trainer.train()
@@ -135,7 +165,7 @@ def run_job(name, folder, ranks, strategy=None):
         declined = sum(patch.stats.declined.values())
     after = {key: whole(value) for key, value in trainer.model.named_parameters() if value.requires_grad}
     losses = [{"loss": entry.get("loss", entry.get("train_loss"))} for entry in tiny.logged(trainer)]
-    head = trainer.model.get_output_embeddings().weight
+    head = next(trainer.model.lm_head.parameters())
     return {
         "training": (losses, {key: after[key] - before[key] for key in before}),
         "calls": len(calls),

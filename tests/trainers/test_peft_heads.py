@@ -1,6 +1,9 @@
 """PEFT's LoRA and trainable tokens on the head of a patched model, against the stock model."""
 
+import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ import tiny
 from harness import BF16, DEVICE, FP32
 from loss_head_adapters import FallbackWarning, LoadError, score
 from patching import compare, custom, no_logits, patched, plain_loss, step
+from processes import SUPPORT, environment
 from tiny import assert_same_tensors, assert_same_training, train, watching
 
 peft = pytest.importorskip("peft")
@@ -106,6 +110,16 @@ def test_a_head_gets_its_stock_loss_and_gradients_without_logits(name):
 
 def test_on_triton():
     assert compare(lora(lora_dropout=0.2))[1].logits is None
+
+
+def test_the_warm_up_leaves_nothing_to_compile(tmp_path):
+    if pytest.importorskip("triton").__version__.startswith("3.4."):
+        pytest.skip("this Triton has no step to watch before its compiler")
+    command = [sys.executable, SUPPORT / "peft_steps.py"]
+    process = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr[-4000:]
+    report = json.loads(process.stdout.splitlines()[-1])
+    assert (report["warm-up"] > 0, report["served"], report["steps"]) == (True, 16, [])
 
 
 @quickly

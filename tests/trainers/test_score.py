@@ -152,6 +152,17 @@ def test_a_compiled_model_is_compiled_once():
     assert max(len(graph.graph.nodes) for graph in graphs) > 100  # The decoder is one graph still.
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_whole_graph_is_scored_from_its_logits_and_says_so(in_place):
+    model, whole = tiny.model(num_hidden_layers=1), {"fullgraph": True, "backend": "eager"}
+    expected = stock_scores(model, tiny.batch())[0]
+    torch.compiler.reset()
+    compiled = model.compile(**whole) or model if in_place else torch.compile(model, **whole)
+    for _ in range(2):
+        with pytest.warns(FallbackWarning, match="fullgraph=True"):
+            torch.testing.assert_close(score(compiled, tiny.batch()).logprobs, expected)
+
+
 class Sharpened(nn.Module):
     def __init__(self, model):
         super().__init__()

@@ -19,8 +19,9 @@ from .trainer import trainer_may_read_logits
 
 _NOT_CALLED = (
     "the model does not call it with hidden states alone. "
-    "TRL's loss_type='chunked_nll' has a head of its own, so there use patch_trl with TRL 1.17.1 or later"
+    "TRL's loss_type='chunked_nll' has a head of its own, so there use patch_trl"
 )
+WHOLE_GRAPH = "deferring it breaks the graph, which fullgraph=True and torch.export forbid"
 ANOTHER_THREAD = "another thread is calling the model"
 _swapping = threading.Lock()
 

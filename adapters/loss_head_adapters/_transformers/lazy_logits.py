@@ -74,7 +74,8 @@ class Projection:
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check_open()
-        if self._modes.grad and _in_autograd_function():
+        has_same_mode = torch.is_grad_enabled() == self._modes.grad
+        if not has_same_mode and _in_autograd_function():
             raise LoadError(
                 "this model passes its logits to an autograd Function, where their gradient would be lost. "
                 "Leave out patch_transformers, or the other fused loss"
@@ -83,7 +84,6 @@ class Projection:
         name = getattr(function, "__name__", repr(function)).removeprefix("__").removesuffix("__")
         logits = args[0] if args else None
         is_ours = isinstance(logits, LazyLogits) and logits._projection is self
-        has_same_mode = torch.is_grad_enabled() == self._modes.grad
         if is_ours and self.why_real is None and (has_same_mode or self._is_handed_over):
             assert logits is not None
             if name in self._operations and (result := self._operations[name](*args, **kwargs)) is not NotImplemented:

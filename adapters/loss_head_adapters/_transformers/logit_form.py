@@ -50,14 +50,14 @@ class Form(NamedTuple):
         elif name in ("mul", "rmul", "div", "truediv") and len(args) == 1 and isinstance(args[0], (int, float)):
             form = self._times(args[0] if name.endswith("mul") or args[0] == 0 else 1 / args[0])
         elif name == "tanh" and self.softcap is None:
-            form = self._replace(softcap=1.0)
+            form = self._replace(softcap=1.0)._if_in_range()
         elif name in ("view", "reshape", "flatten"):
             form = self._reshaped(name, args)
         elif name == "getitem":
             form = self._sliced(args[0] if isinstance(args[0], tuple) else args)
         elif name == "add" and len(args) == 1 and self.softcap is None:
             form = self._plus(args[0])
-        return None if form is None or transform_fault(form.logit_scale, form.softcap) else form
+        return form
 
     def _cast(self, *targets: Any) -> Form | None:
         """Changes only the reported dtype and device. The kernels still compute FP32 logits on the head's device."""
@@ -71,10 +71,13 @@ class Form(NamedTuple):
                 return None
         return form
 
-    def _times(self, factor: float) -> Form:
+    def _times(self, factor: float) -> Form | None:
         if self.softcap is None:
-            return self._replace(scale=self.scale * factor)
-        return self._replace(softcap=self.softcap * factor)
+            return self._replace(scale=self.scale * factor)._if_in_range()
+        return self._replace(softcap=self.softcap * factor)._if_in_range()
+
+    def _if_in_range(self) -> Form | None:
+        return None if transform_fault(self.logit_scale, self.softcap) else self
 
     def _plus(self, bias: Any) -> Form | None:
         """Takes one number for each column, such as Bart's `final_logits_bias`."""

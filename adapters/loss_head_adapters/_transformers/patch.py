@@ -74,7 +74,7 @@ def patch_transformers(
 def _deferring(model: Any, patch: ModelPatch, on_demand: bool) -> Callable[..., Any]:
     """Returns the function that runs a call of `model`, or of a copy of it, given the previous forward as `inner`."""
     # We import this late because it imports torch's compiler, which takes seconds.
-    from .deferral import Deferral, without_zero_count
+    from .deferral import WHOLE_GRAPH, Deferral, without_zero_count
 
     parameters = inspect.signature(model.forward).parameters
     positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -91,7 +91,7 @@ def _deferring(model: Any, patch: ModelPatch, on_demand: bool) -> Callable[..., 
                 patch._count_declined(why)
             return inner(*args, **kwargs)
         if needs_whole_graph():
-            count.declined("deferring it breaks the graph, which fullgraph=True and torch.export forbid", warn=True)
+            count.declined(WHOLE_GRAPH, warn=True)
             return inner(*args, **kwargs)
         deferral = Deferral.begin(model, patch, on_demand)
         if deferral is None:

@@ -41,9 +41,10 @@ class Layers(NamedTuple):
     def _add(self, module: Any) -> None:
         forward = getattr(getattr(module, forward_slot(module)), "__func__", None)
         function = f"{getattr(forward, '__module__', None)}.{getattr(forward, '__qualname__', None)}"
-        if type(module).__name__ == "ModulesToSaveWrapper":
+        classes = [base.__name__ for base in type(module).__mro__]  # FSDP2 gives a module a subclass of its class.
+        if "ModulesToSaveWrapper" in classes:
             inner = [module.original_module, *module.modules_to_save.children()]
-        elif type(module).__name__ == "TrainableTokensWrapper":
+        elif "TrainableTokensWrapper" in classes:
             inner = [module.token_adapter]
         elif function == _LORA:
             inner = [module.base_layer]

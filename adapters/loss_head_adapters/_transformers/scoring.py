@@ -72,8 +72,8 @@ def _next_tokens(batch: Any, ignore_index: Any) -> Tensor:
     if name == "labels" or (mask := batch.get("attention_mask")) is None:
         return tokens[:, 1:]
     if not isinstance(mask, Tensor) or mask.shape != tokens.shape:
-        got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise ValueError(f"without labels, attention_mask must be {list(tokens.shape)}, as input_ids is, got {got}")
+        shape = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(f"without labels, attention_mask must be {list(tokens.shape)}, as input_ids is, got {shape}")
     # Only padding comes before the first token of a left-padded row, so that token has no prediction either.
     is_padding = mask.to(tokens.device) == 0
     return tokens[:, 1:].masked_fill(is_padding[:, 1:] | is_padding[:, :-1], ignore_index)

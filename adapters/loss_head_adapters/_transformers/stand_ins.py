@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compiling import needs_whole_graph
 from .._patch import Patch, shadowed
 from .anchors import anchor_of
-from .deferral import ANOTHER_THREAD, Deferral, without_zero_count
+from .deferral import ANOTHER_THREAD, WHOLE_GRAPH, Deferral, without_zero_count
 from .head_module import hook_fault
 from .lazy_logits import LazyLogits, Operations, map_stand_ins
 from .models import checked_language_model, path_to
@@ -64,6 +65,7 @@ class _Interception:
         self._operations, self._thread = operations, threading.get_ident()
         self._is_called = False  # A call that passes the wrappers by, such as generation's, must get real logits.
         self._stand_ins: list[LazyLogits] = []
+        self._ran_whole_graph = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -74,12 +76,24 @@ class _Interception:
         # PEFT calls the language model's `forward` directly, so a hook on that model would not run.
         with (
             shadowed(self._inner, "forward", self._forward),
-            self._model.register_forward_pre_hook(self._enter),
-            self._model.register_forward_hook(self._leave, always_call=True),
+            self._model.register_forward_pre_hook(self._before),
+            self._model.register_forward_hook(self._after, always_call=True),
         ):
             yield
+        if self._ran_whole_graph:
+            self._patch._decline(WHOLE_GRAPH)
+
+    def _before(self, *_: Any) -> None:
+        if not needs_whole_graph():
+            self._enter()
+
+    def _after(self, module: nn.Module, args: Any, outputs: Any) -> Any:
+        return None if needs_whole_graph() else self._leave(outputs)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if needs_whole_graph():
+            self._ran_whole_graph = True  # A graph cannot warn, but it repeats this assignment in each run.
+            return self._stock(*args, **kwargs)
         if (deferral := self._begin(args, kwargs)) is None:
             return self._stock(*args, **kwargs)
         try:
@@ -89,7 +103,7 @@ class _Interception:
         return self._with_anchors(deferral, outputs)
 
     @torch.compiler.disable
-    def _enter(self, *_: Any) -> None:
+    def _enter(self) -> None:
         self._is_called |= threading.get_ident() == self._thread
 
     @torch.compiler.disable
@@ -102,17 +116,18 @@ class _Interception:
     @torch.compiler.disable
     def _with_anchors(self, deferral: Deferral, outputs: Any) -> Any:
         def anchor(logits: LazyLogits) -> Tensor:
-            if (operands := logits._projection.operands) is None or logits._real is not None:
-                assert logits._real is not None
+            if logits._real is not None:
                 return logits._real
+            operands = logits._projection.operands
+            assert operands is not None
             self._stand_ins.append(logits)
-            return anchor_of(*operands, logits._form.bias, shape=(0, _MARK, len(self._stand_ins)))
+            return anchor_of(*operands, logits._form.bias, shape=(0, _MARK, len(self._stand_ins))).to(logits.dtype)
 
         deferral.report()
         return map_stand_ins(anchor, outputs)
 
     @torch.compiler.disable
-    def _leave(self, module: nn.Module, args: Any, outputs: Any) -> Any:
+    def _leave(self, outputs: Any) -> Any:
         def stand_in(tensor: Tensor) -> Any:
             if tensor.shape[:-1] != (0, _MARK):
                 return tensor

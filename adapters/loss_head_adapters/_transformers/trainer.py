@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 import threading
 from collections.abc import Callable, Sized
@@ -18,10 +19,11 @@ from .wrapping import is_patched, patches_of
 
 # These methods of a Trainer call the model, and so receive its outputs.
 _STEPS = ("compute_loss", "prediction_step", "training_step")
+_steps_of = operator.attrgetter(*_STEPS)
 _CALLERS = frozenset({*_STEPS, "evaluation_loop"})
 ASKED = "the caller asks for logits"
-_USE_PATCH_TRL = "Use patch_trl for the SFT, DPO, KTO, GRPO, RLOO and distillation trainers of TRL 1.17.1 and later"
-_steps = SharedReplacements()
+_USE_PATCH_TRL = "Use patch_trl for TRL's trainers"
+_replacements = SharedReplacements()
 
 
 def wrap_steps(
@@ -57,7 +59,7 @@ def wrap_steps(
             return theirs(trainer, model, inputs, prediction_loss_only, *args, **kwargs)
 
     predictions = [(cls, "prediction_step", prediction_step) for cls in (Trainer, Seq2SeqTrainer)]
-    _steps.join(patch, [*predictions, (Trainer, "compute_loss", compute_loss)])
+    _replacements.join(patch, [*predictions, (Trainer, "compute_loss", compute_loss)])
 
 
 def trainer_may_read_logits(model: Any) -> bool:
@@ -65,7 +67,7 @@ def trainer_may_read_logits(model: Any) -> bool:
     trainer = calling_trainer(inspect.currentframe(), _CALLERS)
     if trainer is None and getattr(model, "_is_replica", False):  # DataParallel runs it in a thread of its own.
         trainer = calling_trainer(sys._current_frames().get(threading.main_thread().ident or 0), _CALLERS)
-    return trainer is not None and not all(_is_stock(getattr(trainer, name)) for name in _STEPS)
+    return trainer is not None and not all(map(_is_stock, _steps_of(trainer)))
 
 
 def _is_stock(method: Any) -> bool:
