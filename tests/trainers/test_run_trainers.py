@@ -145,6 +145,20 @@ tiny.trainer("plain", tiny.model(), "out", use_cpu=True, ddp_backend=sys.argv[1]
     assert sorted(lines) == [f"loss-head{rank}: served 3 with patch_transformers" for rank in ranks]
 
 
+def test_the_last_line_gives_the_cause_where_a_program_silences_warnings(tmp_path):
+    code = """
+warnings.simplefilter("ignore")
+class FromLogits(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(inputs["input_ids"]).logits.square().mean()
+config = transformers.TrainingArguments(**tiny.arguments("out"))
+FromLogits(tiny.model(), config, train_dataset=tiny.dataset("tokens")).train()
+"""
+    _, (line,) = run(tmp_path, "--", sys.executable, "program.py", code=code)
+    assert line.startswith("loss-head: served 0 with patch_transformers; ")
+    assert "FromLogits: its own code takes the loss from full logits" in line
+
+
 def test_a_forked_rank_takes_the_options_and_reports(tmp_path):
     code = """
 import multiprocessing

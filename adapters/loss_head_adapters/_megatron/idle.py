@@ -87,6 +87,7 @@ class IdleCheck:
             raise LoadError(f"{message}. strict=True does not allow the stock path")
         if not self._has_warned:
             self._has_warned = True
+            self._patch._warned.add(message)
             warn_of_fallback(message)
 
     def _cause(self) -> str | None:

@@ -9,20 +9,28 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._common.errors import LoadError, warn_of_fallback
 from .._loading.load import SharedLoad
 from .._patch import Patch, Stats
 
 
+class _Record(NamedTuple):
+    """What we keep of a patch. The patch itself is not kept, so that a model's patch is collected with the model."""
+
+    name: str
+    stats: Stats
+    warned: set[str]
+
+
 class Session:
-    """It holds counts and no patches, so that a model's patch is collected with the model."""
+    """Makes each patch that the program needs, with the command's options and one `load`."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options, self._load = options, SharedLoad()
         self._ours: weakref.WeakSet[Patch] = weakref.WeakSet()
-        self._counts: dict[int, tuple[str, Stats]] = {}
+        self._records: dict[int, _Record] = {}
         self._refusals: list[str] = []
         self._reporting_pid: int | None = None
 
@@ -57,10 +65,10 @@ class Session:
     def _withdraw(self, patch: Patch) -> None:
         patch.undo()
         if patch.stats == Stats():
-            del self._counts[id(patch.stats)]
+            del self._records[id(patch.stats)]
 
     def _count(self, patch: Patch, name: str) -> None:
-        self._counts[id(patch.stats)] = (f"{name} on {patch.loaded.backend}", patch.stats)
+        self._records[id(patch.stats)] = _Record(f"{name} on {patch.loaded.backend}", patch.stats, patch._warned)
         self._report_at_exit()
 
     def _report_at_exit(self) -> None:
@@ -78,11 +86,13 @@ class Session:
             os.write(2, line.encode(errors="replace"))  # One write keeps the lines of several ranks apart.
 
     def _summary(self) -> str:
-        served = sum(stats.served for _, stats in self._counts.values())
+        records = self._records.values()
         declined: collections.Counter[str] = collections.Counter()
-        for _, stats in self._counts.values():
-            declined.update(stats.declined)
-        names = " and ".join(dict.fromkeys(name for name, _ in self._counts.values()))
-        parts = [f"served {served}" + (f" with {names}" if names else "")]
+        for record in records:
+            declined.update(record.stats.declined)
+        names = " and ".join(dict.fromkeys(record.name for record in records))
+        parts = [f"served {sum(record.stats.served for record in records)}" + (f" with {names}" if names else "")]
         parts += [f"declined {count}: {why}" for why, count in declined.items()]
+        # Some trainers turn off all warnings, so the idle check's are repeated here.
+        parts += sorted({message for record in records for message in record.warned} - declined.keys())
         return " ".join("; ".join([*parts, *self._refusals]).split())
