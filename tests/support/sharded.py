@@ -40,7 +40,8 @@ JOBS = {
     "sft-bias-starved": ("SFT", {"family": "phi"}, 1, {}),
     "sft-lora": ("SFT", {"lora": True}, ROWS, {}),
     "sft-lora-on-the-head-starved": ("SFT", trl_runs.HEAD_LORA, 1, {}),
-    "gkd": ("GKD", {}, ROWS, ACCUMULATED),
+    # GKD would divide by all ranks' tokens and then average the ranks, which halves its loss with either head.
+    "gkd": ("GKD", {}, ROWS, {"average_tokens_across_devices": False, **ACCUMULATED}),
     "dft-starved": ("SFT", {}, 1, {"loss_type": "dft"}),
     "dpo": ("DPO", {}, ROWS, {}),
     "distillation-starved": ("Distillation", {}, 1, {"beta": 0.5, "pad_to_multiple_of": 8}),
@@ -71,6 +72,8 @@ def data_for(kind, scored):
         return tiny.dataset("prompts", ROWS)
     batch = tiny.batch(ROWS, 140 if scored == 1 else 9)  # More than one chunk of tokens.
     batch["labels"][scored:] = -100
+    if kind == "GKD":  # Each rank takes its own mean, so all need as many tokens.
+        batch["labels"] = batch["input_ids"]
     return datasets.Dataset.from_dict({name: value.tolist() for name, value in batch.items()})
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import random
+import types
 import warnings
 
 import pytest
@@ -40,6 +41,21 @@ RUNS = {
 def student(lora=None, **config):
     model = tiny.model(**config)
     return model if lora is None else tiny.with_lora(model, **lora)
+
+
+def with_summed_weight(model):
+    """Shows stock TRL a plain head, whose weight has PEFT's adapter added to it."""
+    head = model.get_output_embeddings()
+
+    def summed():
+        if not hasattr(head, "lora_A"):
+            return types.SimpleNamespace(weight=head.weight, bias=None)
+        names = [] if head.disable_adapters else head.active_adapters
+        change = sum(head.scaling[name] * head.lora_B[name].weight @ head.lora_A[name].weight for name in names)
+        return types.SimpleNamespace(weight=head.weight + change, bias=head.bias)
+
+    model.get_base_model().get_output_embeddings = summed
+    return model
 
 
 def classes(kind):
@@ -86,9 +102,9 @@ def train(built):
 
 
 @contextlib.contextmanager
-def serving(functions, makes_logits=False):
+def serving(functions, makes_logits=False, **load_options):
     """Checks that a patch serves what runs inside with exactly these functions, and declines nothing."""
-    with warnings.catch_warnings(), tiny.watching(patch := patch_trl(warm_up=False)) as calls:
+    with warnings.catch_warnings(), tiny.watching(patch := patch_trl(warm_up=False, **load_options)) as calls:
         warnings.simplefilter("error", FallbackWarning)
         with contextlib.nullcontext() if makes_logits else no_logits():
             yield calls

@@ -5,16 +5,16 @@ TRL takes neither, so the reference is stock TRL with a head whose weight has th
 
 import copy
 import pickle
-import types
 
 import pytest
 import torch
 
 import tiny
 from loss_head_adapters import LoadError, patch_trl
+from patching import patched
 from tiny import assert_same_training
 from trl_functions import left_as_found  # noqa: F401
-from trl_runs import CE, JSD, LOGPROBS, serving, student, train
+from trl_runs import CE, JSD, LOGPROBS, serving, student, train, with_summed_weight
 
 pytestmark = [
     pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning"),
@@ -35,20 +35,6 @@ RUNS = {
     "rloo": ("RLOO", {"lora": LORA}, {}, LOGPROBS),
     "distillation": ("Distillation", {"lora": LORA}, {"beta": 0.5}, JSD),
 }
-
-
-def with_summed_weight(model):
-    head = model.get_output_embeddings()
-
-    def summed():
-        if not hasattr(head, "lora_A"):
-            return types.SimpleNamespace(weight=head.weight, bias=None)
-        names = [] if head.disable_adapters else head.active_adapters
-        change = sum(head.scaling[name] * head.lora_B[name].weight @ head.lora_A[name].weight for name in names)
-        return types.SimpleNamespace(weight=head.weight + change, bias=head.bias)
-
-    model.get_base_model().get_output_embeddings = summed
-    return model
 
 
 def build(name, folder, prepare=lambda model: model, **more):
@@ -112,6 +98,13 @@ def test_the_adapter_is_never_dropped_once_the_patch_is_undone(tmp_path):
     merged = trainer.model.merge_and_unload()
     assert merged(**tiny.batch(), fused_lm_head=True).loss > 0
     assert b"loss_head" not in pickle.dumps(merged.get_output_embeddings)
+
+
+def test_beside_patch_transformers(tmp_path):
+    with patched(model := student(lora=LORA), strict=True) as patch, serving({CE}):
+        tiny.trainer("SFT", model, tmp_path, max_steps=1).train()
+        assert model(**tiny.batch()).logits is None
+    assert patch.stats.served == 1
 
 
 def test_what_cannot_be_served_is_refused_with_its_reason(tmp_path):

@@ -1,5 +1,7 @@
 """TRL's trainers that compute their loss from logits: GKD, ORPO, CPO and online DPO."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -50,6 +52,26 @@ def test_autocast(name, tmp_path):
         logs, moves = train(build(name, tmp_path, bf16=True, **ONE_STEP))
     assert logs[0]["loss"] == pytest.approx(expected[0][0]["loss"], rel=2e-2)
     assert_same_tensors(moves, expected[1], error=5e-2)
+
+
+@quickly
+def test_a_compiled_model(tmp_path):
+    expected = train(build("gkd", tmp_path, **ONE_STEP))
+    with serving({JSD}, makes_logits=True):  # The compiler would trace the check for logits.
+        assert_same_training(train(build("gkd", tmp_path, torch_compile_backend="eager", **ONE_STEP)), expected)
+    torch.compiler.reset()
+
+
+@quickly
+def test_kernels_from_before_low_rank_serve_these_and_refuse_lora_on_the_fused_head(tmp_path):
+    snapshot = tmp_path / "snapshot"
+    shutil.unpack_archive(SUPPORT.parent / "loading/snapshot_53c4088.tar.xz", snapshot, filter="data")
+    for name in ("gkd", "orpo"):
+        expected = train(build(name, tmp_path, **ONE_STEP))
+        with serving(RUNS[name][-1], snapshot=snapshot):
+            assert_same_training(train(build(name, tmp_path, **ONE_STEP)), expected)
+    with patch_trl(snapshot=snapshot, warm_up=False), pytest.raises(LoadError, match="too old for low_rank"):
+        build("nll-head-lora", tmp_path)
 
 
 @quickly

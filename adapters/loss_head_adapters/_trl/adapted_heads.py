@@ -21,7 +21,7 @@ from .._transformers.head_module import Declined, HeadModule
 from .._transformers.head_operands import Operands
 from .._transformers.models import language_model
 
-_patches: weakref.WeakSet[Patch] = weakref.WeakSet()  # Each of these has lifted a refusal, or could serve one.
+_patches: weakref.WeakSet[Patch] = weakref.WeakSet()  # Any of these serves an adapted head while it is active.
 _UNPATCHED = (
     "this model has a PEFT adapter on its head, which TRL's own head would drop, and patch_trl has been undone. "
     "Call patch_trl again, or merge the adapter"
@@ -110,8 +110,8 @@ def _is_adapted(head: Any) -> bool:
 
 
 def _caller() -> FrameType:
-    """Returns the nearest frame that is neither of this package nor of torch's compiler."""
-    frame, skipped = inspect.currentframe(), (f"{__name__.partition('.')[0]}.", "torch._dynamo.")
+    """Returns the frame that has called this file, past the wrappers of `replace` and of torch's compiler."""
+    frame, skipped = inspect.currentframe(), (__name__, Patch.__module__, "torch._dynamo.")
     assert frame is not None
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(skipped):
         frame = frame.f_back

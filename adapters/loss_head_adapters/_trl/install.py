@@ -16,7 +16,7 @@ from .adapted_heads import adopting
 from .heads import Heads
 from .releases import Release
 from .seams import Seam, first_difference
-from .trainers import LogitReader
+from .trainers import SFT, LogitReader
 
 _LINEAR_HEADS = (Heads.logprobs, Heads.chunked_loss, Heads.divergence, Heads.divergence_loss)
 
@@ -66,9 +66,9 @@ def _idle_cause(release: Release, patch: Patch, trainer: Any) -> str:
         return cause
     if not _idle.is_from_trl(trainer):
         return "patch_trl serves only TRL's trainers. Use patch_transformers(model)"
-    if trainer.args.use_liger_kernel:
-        return "use_liger_kernel gives it Liger's loss. Leave that out, and patch_trl can serve it"
     bases = {base.__name__ for base in type(trainer).__mro__}
+    if SFT in release.logit_readers and "SFTTrainer" in bases and trainer.args.use_liger_kernel:
+        return "use_liger_kernel gives it Liger's loss. Leave that out, and patch_trl can serve it"
     for reader in release.logit_readers:
         if f"{reader.name}Trainer" in bases and (difference := first_difference(reader.seams())):
             return f"in TRL {release.version} this trainer differs from the one that patch_trl knows: {difference}"

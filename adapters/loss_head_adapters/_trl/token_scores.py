@@ -28,24 +28,22 @@ def token_scores(logits: LazyLogits, name: str, labels: Tensor | None = None, al
     """
     tokens, count = _tokens_of(logits)
     known = _known_of(logits, count)
-    learns = name == "logprobs" and torch.is_grad_enabled()
+    learns = name == "logprobs" and torch.is_grad_enabled() and not logits._form.is_detached
+    key = "logprobs with a gradient" if learns else name
     if labels is None:
-        wanted, is_missing = torch.zeros_like(tokens), _labels_of(known, name, tokens) == IGNORED
+        wanted, is_missing = torch.zeros_like(tokens), _labels_of(known, key, tokens) == IGNORED
     else:
         wanted = labels.to(tokens)
-        is_missing = (_labels_of(known, name, tokens) != wanted) & (wanted != IGNORED)
+        is_missing = (_labels_of(known, key, tokens) != wanted) & (wanted != IGNORED)
     # A loss always runs the kernels, so that every rank's backward reaches the same parameters.
-    if learns or name not in known or is_missing.any():
+    if learns or key not in known or is_missing.any():
         outputs = [output for output in dict.fromkeys((name, *also)) if output != "logprobs"]
         with torch.set_grad_enabled(learns):
             scores = logprobs(logits, wanted.masked_fill(~is_missing, IGNORED), outputs=outputs)
-        for output in dict.fromkeys((name, *outputs)):
-            values = getattr(scores, output)
-            _remember(known, output, count, tokens, wanted, values if output == name else values.detach(), is_missing)
-    values = known[name][1][tokens].masked_fill(wanted == IGNORED, 0)
-    if name == "logprobs" and not values.requires_grad:
-        del known[name]  # A later call may want their gradient.
-    return values.to(logits.device)
+        new = {output: getattr(scores, output).detach() for output in outputs} | {key: getattr(scores, name)}
+        for output, values in new.items():
+            _remember(known, output, count, tokens, wanted, values, is_missing)
+    return known[key][1][tokens].masked_fill(wanted == IGNORED, 0).to(logits.device)
 
 
 def _tokens_of(logits: LazyLogits) -> tuple[Tensor, int]:
