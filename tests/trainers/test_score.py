@@ -213,6 +213,7 @@ IDS = tiny.batch()["input_ids"]
         ({"input_ids": IDS[0]}, {}, ValueError, r"\[batch, length\], got \[9\]"),
         ({"input_ids": IDS, "attention_mask": IDS[:, 1:]}, {}, ValueError, "attention_mask must be"),
         ({"input_ids": IDS, "labels": IDS[:, 1:]}, {}, ValueError, r"tokens are \[2, 8\]"),
+        ({"input_ids": IDS, "attention_mask": IDS}, {"ignore_index": "0"}, TypeError, "ignore_index must be"),
         ({"input_ids": IDS}, {"softcap": 2.0}, TypeError, "softcap from the model"),
         ({"input_ids": IDS}, {"labels": IDS}, TypeError, "labels from the batch"),
         ({"input_ids": IDS}, {"topk": 2}, TypeError, "'topk', which neither"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -74,9 +75,11 @@ def _next_tokens(batch: Any, ignore_index: Any) -> Tensor:
     if not isinstance(mask, Tensor) or mask.shape != tokens.shape:
         shape = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
         raise ValueError(f"without labels, attention_mask must be {list(tokens.shape)}, as input_ids is, got {shape}")
+    if not isinstance(ignore_index, numbers.Integral):
+        raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
     # Only padding comes before the first token of a left-padded row, so that token has no prediction either.
     is_padding = mask.to(tokens.device) == 0
-    return tokens[:, 1:].masked_fill(is_padding[:, 1:] | is_padding[:, :-1], ignore_index)
+    return tokens[:, 1:].masked_fill(is_padding[:, 1:] | is_padding[:, :-1], int(ignore_index))
 
 
 def _patch_for(model: Any, load_options: dict[str, Any]) -> Patch:
