@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .. import _megatron, _trl
 from .._common.errors import describe
 from . import megatron, trainers
-from .session import Session
+from .patcher import Patcher
 
 
 class Library(NamedTuple):
@@ -21,7 +21,7 @@ class Library(NamedTuple):
         adapter: The name of the function that serves it.
         release_fault: Imports the library, and says why the adapter refuses this release, if it does.
         module: A module that the program imports before it can use the library.
-        hook: Gets that module, and makes the library's first use call `Session.ensure`. It must load no kernels,
+        hook: Gets that module, and makes the library's first use call `Patcher.ensure`. It must load no kernels,
             because launchers and dataloader workers import the same modules as the ranks that train.
     """
 
@@ -29,7 +29,7 @@ class Library(NamedTuple):
     adapter: str
     release_fault: Callable[[], str | None]
     module: str
-    hook: Callable[[Any, Session], None]
+    hook: Callable[[Any, Patcher], None]
 
 
 def _trainer_fault() -> str | None:
@@ -46,13 +46,13 @@ LIBRARIES = (
     Library("trl", "patch_trl", _trl.release_fault, "transformers.trainer", trainers.hook_construction),
     Library("megatron-core", "patch_megatron", _megatron.release_fault, _LANGUAGE_MODULE, megatron.hook_models),
 )
-_sessions: list[Session] = []
+_patchers: list[Patcher] = []
 
 
 def on_import(module: ModuleType, options: dict[str, Any]) -> None:
     """Hooks the libraries of a module that the program has just imported. `sitecustomize` calls it."""
-    if not _sessions:
-        _sessions.append(Session(options))
+    if not _patchers:
+        _patchers.append(Patcher(options))
     for library in LIBRARIES:
         if library.module == module.__name__:
-            library.hook(module, _sessions[0])
+            library.hook(module, _patchers[0])

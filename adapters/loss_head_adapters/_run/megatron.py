@@ -9,25 +9,25 @@ import torch
 
 from .. import _megatron
 from .._patch import replace
-from .session import Session
+from .patcher import Patcher
 
 _fault = functools.cache(_megatron.release_fault)
 
 
-def hook_models(module: Any, session: Session) -> None:
+def hook_models(module: Any, patcher: Patcher) -> None:
     """Patches when a model is built, and looks again at each forward, since the program may patch after building."""
 
     def patched(theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            _patch(session)
+            _patch(patcher)
         return theirs(*args, **kwargs)
 
     for method in ("__init__", "_call_impl"):
         replace(module.LanguageModule, method, patched, lambda: True)
 
 
-def _patch(session: Session) -> None:
+def _patch(patcher: Patcher) -> None:
     if (fault := _fault()) is not None:
-        session.refused(fault, has_substitute=False)
+        patcher.refused(fault, has_substitute=False)
     else:
-        session.ensure(_megatron.patch_megatron, _megatron.active_patches())
+        patcher.ensure(_megatron.patch_megatron, _megatron.active_patches())

@@ -12,34 +12,34 @@ from .._patch import replace
 from .._transformers import ModelPatch, patch_transformers
 from .._transformers.models import language_model
 from .._transformers.wrapping import is_patched
-from .session import Session
+from .patcher import Patcher
 
 _trl_fault = functools.cache(_trl.release_fault)
 
 
-def hook_construction(module: Any, session: Session) -> None:
+def hook_construction(module: Any, patcher: Patcher) -> None:
     """Patches TRL before a trainer's `__init__`, which may already score tokens or refuse a head that we serve."""
     base = module.Trainer
 
     @functools.wraps(base.__init__)  # `inspect.signature(Trainer)` looks at `__new__` first.
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:  # A worker that unpickles a trainer passes neither, and needs no kernels.
-            _patch_trl(session, cls)
+            _patch_trl(patcher, cls)
         return super(base, cls).__new__(cls)  # type: ignore[arg-type, misc]
 
     base.__new__ = staticmethod(new)
 
 
-def hook_runs(module: Any, session: Session) -> None:
+def hook_runs(module: Any, patcher: Patcher) -> None:
     """Patches a model when its trainer starts, because only then is it final, as under `model_init`."""
 
     def on_train_begin(theirs: Any, *args: Any, **kwargs: Any) -> Any:
         if (trainer := calling_trainer(inspect.currentframe())) is not None:
-            _patch_trainer(session, trainer)
+            _patch_trainer(patcher, trainer)
         return theirs(*args, **kwargs)
 
     def evaluate(theirs: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _patch_trainer(session, trainer)
+        _patch_trainer(patcher, trainer)
         return theirs(trainer, *args, **kwargs)
 
     # A subclass may override the whole training loop, but it still sends the event.
@@ -47,27 +47,27 @@ def hook_runs(module: Any, session: Session) -> None:
     replace(module.Trainer, "evaluate", evaluate, lambda: True)
 
 
-def _patch_trl(session: Session, trainer_class: type) -> bool:
+def _patch_trl(patcher: Patcher, trainer_class: type) -> bool:
     """Returns whether `patch_trl` serves this class, and if so makes sure that it is on."""
     if not any(base.__module__.startswith("trl.") for base in trainer_class.__mro__):
         return False
     if (fault := _trl_fault()) is not None:
-        session.refused(fault, has_substitute=True)
+        patcher.refused(fault, has_substitute=True)
         return False
     if not _trl.serves(trainer_class):
         return False
-    session.ensure(_trl.patch_trl, [patch for patch in _idle._watched if not isinstance(patch, ModelPatch)])
+    patcher.ensure(_trl.patch_trl, [patch for patch in _idle._watched if not isinstance(patch, ModelPatch)])
     return True
 
 
-def _patch_trainer(session: Session, trainer: Any) -> None:
-    if _patch_trl(session, type(trainer)) and not _may_take_the_models_loss(trainer):
+def _patch_trainer(patcher: Patcher, trainer: Any) -> None:
+    if _patch_trl(patcher, type(trainer)) and not _may_take_the_models_loss(trainer):
         return
     if (model := language_model(trainer.model)) is None:
         return  # A classifier or a reward model has no logits to save.
     present = [patch for patch in _idle._watched if is_patched(model, patch)]
     # The program was not written for this patch, so any of its callbacks or later calls may read the logits.
-    session.ensure(patch_transformers, present, model, logits="on_demand")
+    patcher.ensure(patch_transformers, present, model, logits="on_demand")
 
 
 def _may_take_the_models_loss(trainer: Any) -> bool:

@@ -22,7 +22,7 @@ _STEPS = ("compute_loss", "prediction_step", "training_step")
 _steps_of = operator.attrgetter(*_STEPS)
 _CALLERS = frozenset({*_STEPS, "evaluation_loop"})
 ASKED = "the caller asks for logits"
-_USE_PATCH_TRL = "Use patch_trl for TRL's trainers"
+_USE_PATCH_TRL = "Use patch_trl, whose page lists the trainers that it serves in each release of TRL"
 _replacements = SharedReplacements()
 
 

@@ -24,7 +24,7 @@ class _Record(NamedTuple):
     warned: set[str]
 
 
-class Session:
+class Patcher:
     """Makes each patch that the program needs, with the command's options and one `load`."""
 
     def __init__(self, options: dict[str, Any]) -> None:
