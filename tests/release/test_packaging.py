@@ -50,8 +50,8 @@ def test_an_install_works_from_another_folder(tmp_path, route):
     borrowed = [path for path in sys.path if "site-packages" in path or not Path(path).resolve().is_relative_to(ROOT)]
     next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text("\n".join(borrowed))
 
-    def call(program, *arguments):
-        variables = environment(tmp_path, PYTHONPATH=None, TRITON_INTERPRET=None)
+    def call(program, *arguments, **more):
+        variables = environment(tmp_path, PYTHONPATH=None, TRITON_INTERPRET=None, **more)
         command = [home / "bin" / program, *arguments]
         process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
         assert process.returncode == 0, process.stderr[-4000:]
@@ -77,7 +77,8 @@ assert all(module.__file__.startswith(sys.prefix) for module in (loss_head, loss
 
     if route == "wheel":
         pytest.importorskip("trl")
-        errors = call("loss-head", "run", "--strict", "--", home / "bin" / "python", *trl_sft(tmp_path)).stderr
+        command = "run", "--strict", "--", home / "bin" / "python", *trl_sft(tmp_path)
+        errors = call("loss-head", *command, CUDA_VISIBLE_DEVICES="").stderr  # Each GPU would get a rank.
         (line,) = [line for line in errors.splitlines() if line.startswith("loss-head")]
         assert line.startswith("loss-head: served 2 with patch_trl")
 

@@ -105,6 +105,15 @@ def test_padding_changes_no_texts_score(side):
     assert (scores.logprobs.shape, "labels" in batch) == ((2, 5), False)
 
 
+def test_packing_changes_no_texts_score():
+    model, ids = tiny.model(), tiny.batch()["input_ids"][:2, :4]
+    packed = {"input_ids": ids.reshape(1, 8), "position_ids": torch.arange(8, device=DEVICE)[None] % 4}
+    first, second = score(model, {"input_ids": ids}).logprobs
+    torch.testing.assert_close(score(model, packed).logprobs[0], torch.cat([first, first.new_zeros(1), second]))
+    with pytest.raises(ValueError, match="not shift_labels"):
+        score(model, packed | {"shift_labels": packed["input_ids"]})
+
+
 def test_the_options_reach_the_kernels_which_are_loaded_once():
     model, ids = tiny.model(), tiny.batch()["input_ids"]
     expected = model(ids).logits[:, :-1].log_softmax(-1).topk(3)

@@ -3,6 +3,7 @@
 TRL takes neither, so the reference is stock TRL with a head whose weight has the adapter added to it.
 """
 
+import contextlib
 import copy
 import pickle
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import tiny
+import trl_runs
 from loss_head_adapters import LoadError, patch_trl
 from patching import patched
 from tiny import assert_same_training
@@ -116,3 +118,60 @@ def test_what_cannot_be_served_is_refused_with_its_reason(tmp_path):
         trainer = build("sft-tied", tmp_path)
         with pytest.raises(LoadError, match=r"would drop the adapter: .*float64"):
             trainer.model.double()(**tiny.batch(), fused_lm_head=True)
+
+
+@pytest.mark.parametrize("how", ["add_adapter", "after the trainer"])
+def test_an_adapter_that_trl_does_not_look_for_learns_too(how, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(init_lora_weights=False, **LORA)
+    with serving({CE}):
+        if how == "add_adapter":
+            (model := tiny.model()).add_adapter(config)
+            trainer = tiny.trainer("SFT", model, tmp_path, max_steps=1)
+        else:
+            trainer = tiny.trainer("SFT", tiny.with_lora(tiny.model()), tmp_path, max_steps=1)
+            trainer.model.add_adapter("head", config)
+            trainer.model.set_adapter("head")
+        moves = [move for key, move in train(trainer)[1].items() if "lm_head.lora" in key]
+    assert [bool(move.any()) for move in moves] == [True, True]
+
+
+def test_a_teacher_keeps_its_adapter(tmp_path):
+    def distil(teacher):
+        return train(tiny.trainer("Distillation", student(), tmp_path, teacher=teacher, max_steps=1))
+
+    expected = distil(student(seed=1, lora=LORA).merge_and_unload())
+    with serving({JSD}, makes_logits=True):
+        assert_same_training(distil(student(seed=1, lora=LORA)), expected)
+
+
+def test_an_offloaded_head_keeps_its_adapter(tmp_path):
+    from accelerate.hooks import attach_align_device_hook
+
+    model, batch = student(lora=LORA).eval(), tiny.batch()
+    with serving({LOGPROBS}), torch.no_grad():
+        tiny.trainer("SFT", model, tmp_path)
+        expected = model(**batch, fused_lm_head=True).loss
+        attach_align_device_hook(model.get_base_model().lm_head, execution_device=model.device, offload=True)
+        torch.testing.assert_close(model(**batch, fused_lm_head=True).loss, expected)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "GKD"])
+def test_activation_offloading_and_its_hooks_on_the_head(kind, tmp_path, monkeypatch):
+    """TRL's offloader needs an accelerator. Without one, only its hooks are real."""
+
+    class Idle(contextlib.nullcontext):
+        def __init__(self, *_, **__):
+            super().__init__()
+
+        def update_model_params(self, model):
+            pass
+
+    def run(**options):
+        return train(trl_runs.trainer(kind, student(lora=LORA), tmp_path, max_steps=1, **options))
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("trl.models.activation_offloading.OffloadActivations", Idle)
+    with serving({CE if kind == "SFT" else JSD}):
+        assert_same_training(run(activation_offloading=True), run())

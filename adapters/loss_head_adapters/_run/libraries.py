@@ -23,6 +23,7 @@ class Library(NamedTuple):
         module: A module that the program imports before it can use the library.
         hook: Gets that module, and makes the library's first use call `Patcher.ensure`. It must load no kernels,
             because launchers and dataloader workers import the same modules as the ranks that train.
+        served_trainers: Names them, where the adapter serves only some of a release's trainers.
     """
 
     distribution: str
@@ -30,6 +31,7 @@ class Library(NamedTuple):
     release_fault: Callable[[], str | None]
     module: str
     hook: Callable[[Any, Patcher], None]
+    served_trainers: Callable[[], list[str]] = list
 
 
 def _trainer_fault() -> str | None:
@@ -43,7 +45,9 @@ def _trainer_fault() -> str | None:
 _LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 LIBRARIES = (
     Library("transformers", "patch_transformers", _trainer_fault, "transformers.trainer", trainers.hook_runs),
-    Library("trl", "patch_trl", _trl.release_fault, "transformers.trainer", trainers.hook_construction),
+    Library(
+        "trl", "patch_trl", _trl.release_fault, "transformers.trainer", trainers.hook_construction, _trl.served_trainers
+    ),
     Library("megatron-core", "patch_megatron", _megatron.release_fault, _LANGUAGE_MODULE, megatron.hook_models),
 )
 _patchers: list[Patcher] = []

@@ -20,14 +20,19 @@ from .anchors import anchor_of
 from .head_operands import Operands, lasting_operands
 from .peft_heads import Layers, forward_slot, with_lora, with_tokens
 
-# Hooks from these packages only gather and release parameters. They do not read the module's output.
-_SHARDERS = ("torch.distributed.fsdp", "torch.distributed._composable", "deepspeed.")
+# Hooks from these modules only gather and release parameters, or pause offloading. They do not read the head's output.
+_HARMLESS = (
+    "torch.distributed.fsdp",
+    "torch.distributed._composable",
+    "deepspeed.",
+    "trl.models.activation_offloading",
+)
 _Forward = Callable[[Tensor], Tensor]
 
 
 def hook_fault(hooks: Iterable[Any]) -> str | None:
     for hook in hooks:
-        if not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS):
+        if not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS):
             return f"the hook {getattr(hook, '__qualname__', type(hook).__name__)} may need its logits"
     return None
 

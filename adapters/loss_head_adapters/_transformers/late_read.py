@@ -58,7 +58,8 @@ class LateRead:
         if self._current_state() != self._state:
             raise LoadError(
                 "the head or its input has changed since the model's call, so its logits can no longer be computed. "
-                "Read `outputs.logits` before the optimizer's step, or call the model inside `with patch.logits():`"
+                "Read `outputs.logits` before the optimizer's step, or call the model inside `with patch.logits():`. "
+                "If `loss-head run` has patched the model, run the program without it"
             )
         self._patch._count_declined("the caller reads the logits")
         if isinstance(self._reached, Operands):

@@ -219,12 +219,12 @@ def map_stand_ins(function: Callable[[Any], Any], value: Any, kind: type | None 
     return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
 
 
-def real(value: Any) -> Any:
+def real(value: Any, why: str = "the model combines the logits of two calls") -> Any:
     """Returns `value` with real logits in the place of each stand-in."""
 
     def computed(logits: LazyLogits) -> Tensor | None:
         if logits._real is None:
-            logits._projection.make_real("the model combines the logits of two calls")
+            logits._projection.make_real(why)
         return logits._real
 
     return map_stand_ins(computed, value)

@@ -32,7 +32,7 @@ def score(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
     Args:
         model: A causal language model, patched or not, or a wrapper of one such as PEFT's or DDP.
         batch: The model's inputs, such as a tokenizer returns. Its `labels` are not shifted. Without them the labels
-            are `input_ids`, except where `attention_mask` is 0 for a token or for the one before it.
+            are `input_ids`, but for padding and for the first token of each text.
         options: Keywords of `linear_logprobs`, such as `outputs`, `temperature` or `top_k`, or of `load`. Without any
             of `load`'s, a patched model uses the kernels and the budget of its patch.
     """
@@ -70,16 +70,27 @@ def _next_tokens(batch: Any, ignore_index: Any) -> Tensor:
         raise TypeError(f"batch[{name!r}] must be a tensor of token ids, as return_tensors='pt' gives, got {got}")
     if tokens.ndim != 2 or tokens.shape[1] == 0:
         raise ValueError(f"batch[{name!r}] must be [batch, length], got {list(tokens.shape)}")
-    if name == "labels" or (mask := batch.get("attention_mask")) is None:
+    if batch.get("shift_labels") is not None:
+        raise ValueError("score shifts the labels itself, so batch must hold labels and not shift_labels")
+    if name == "labels":
         return tokens[:, 1:]
-    if not isinstance(mask, Tensor) or mask.shape != tokens.shape:
-        shape = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise ValueError(f"without labels, attention_mask must be {list(tokens.shape)}, as input_ids is, got {shape}")
     if not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
-    # Only padding comes before the first token of a left-padded row, so that token has no prediction either.
-    is_padding = mask.to(tokens.device) == 0
-    return tokens[:, 1:].masked_fill(is_padding[:, 1:] | is_padding[:, :-1], int(ignore_index))
+    return tokens[:, 1:].masked_fill(_unpredicted(batch, tokens), int(ignore_index))
+
+
+def _unpredicted(batch: Mapping[str, Any], tokens: Tensor) -> Tensor:
+    """Marks the next tokens that are padding or that begin a text, as after left padding or in a packed row."""
+    marks = torch.zeros_like(tokens[:, 1:], dtype=torch.bool)
+    if (mask := batch.get("attention_mask")) is not None:
+        if not isinstance(mask, Tensor) or mask.shape != tokens.shape:
+            got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+            raise ValueError(f"without labels, attention_mask must be {list(tokens.shape)}, as input_ids is, got {got}")
+        is_padding = mask.to(tokens.device) == 0
+        marks = is_padding[:, 1:] | is_padding[:, :-1]
+    if isinstance(positions := batch.get("position_ids"), Tensor) and positions.shape[1:] == tokens.shape[1:]:
+        marks = marks | (positions[:, 1:].to(tokens.device) == 0)
+    return marks
 
 
 def _patch_for(model: Any, load_options: dict[str, Any]) -> Patch:

@@ -9,10 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from .._patch import Patch, shadowed
-from .lazy_logits import LazyLogits, map_stand_ins
-from .on_demand import with_logits_on_demand
 from .stand_in_kernels import cross_entropy, is_stand_in
-from .stand_ins import stand_in_logits
+from .stand_ins import stand_in_logits, with_readable_outputs
 
 
 def with_smoothing_served(compute_loss: Callable[[], Any], trainer: Any, model: Any, patch: Patch) -> Any:
@@ -20,15 +18,7 @@ def with_smoothing_served(compute_loss: Callable[[], Any], trainer: Any, model: 
     smoother = functools.partial(_smoothed_loss, trainer.label_smoother)
     with stand_in_logits(model, patch), shadowed(trainer, "label_smoother", smoother):
         result = compute_loss()
-    if not isinstance(result, tuple):
-        return result
-    loss, outputs = result
-    return loss, with_logits_on_demand(map_stand_ins(_kept_open, outputs))
-
-
-def _kept_open(logits: LazyLogits) -> LazyLogits:
-    logits._projection.keep_open()
-    return logits
+    return with_readable_outputs(result)
 
 
 def _smoothed_loss(theirs: Any, outputs: Any, labels: Tensor, shift_labels: bool = False, **count: Any) -> Tensor:

@@ -17,6 +17,7 @@ from .deferral import ANOTHER_THREAD, WHOLE_GRAPH, Deferral, without_zero_count
 from .head_module import hook_fault
 from .lazy_logits import LazyLogits, Operations, map_stand_ins
 from .models import checked_language_model, path_to
+from .on_demand import with_logits_on_demand
 
 # The wrappers from these modules pass a model's outputs on without reading them.
 _WRAPPERS = ("deepspeed.", "peft.", "torch._dynamo.", "torch.distributed.", "torch.nn.parallel.distributed")
@@ -45,6 +46,18 @@ def stand_in_logits(model: nn.Module, patch: Patch, operations: Operations | Non
                 yield
         finally:
             del _threads[inner]
+
+
+def with_readable_outputs(result: Any) -> Any:
+    """Takes what a Trainer's `compute_loss` returns. Any outputs beside the loss get their logits on demand."""
+
+    def kept_open(logits: LazyLogits) -> LazyLogits:
+        logits._projection.keep_open()
+        return logits
+
+    if not isinstance(result, tuple) or hasattr(result[1], "_stock_class"):  # A stacked patch has seen to it already.
+        return result
+    return result[0], with_logits_on_demand(map_stand_ins(kept_open, result[1]))
 
 
 def _wrapper_fault(model: nn.Module, inner: nn.Module) -> str | None:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._common.errors import LoadError
+from .._idle import is_from_trl
 from .._patch import Patch
 from .._transformers.head_module import Declined, HeadModule
 from .._transformers.head_operands import Operands
@@ -41,6 +42,10 @@ class AdaptedWeight:
             return ZeroParamStatus.AVAILABLE
         if name not in ("device", "dtype", "shape", "numel"):
             raise AttributeError(f"the weight of an adapted head has no attribute {name!r}")
+        if name == "device":  # An offloaded weight is on "meta" until Accelerate's hook brings it to this device.
+            hooks: Any = (getattr(module, "_hf_hook", None) for module in self.head.modules())
+            if devices := [hook.execution_device for hook in hooks if getattr(hook, "offload", False)]:
+                return torch.device(devices[0])
         return getattr(next(self.head.parameters()), name)
 
     def operands(self, hidden: Tensor, patch: Patch) -> Operands:
@@ -76,13 +81,29 @@ def adopting(patch: Patch) -> Callable[..., bool]:
     def is_peft_model(theirs: Callable[..., bool], model: Any) -> bool:
         is_peft = theirs(model)
         if is_peft and not torch.compiler.is_compiling() and _caller().f_code.co_name == "__init__":
-            inner = language_model(model)
-            if inner is not None and _is_adapted(inner.get_output_embeddings()):
-                inner.get_output_embeddings = MethodType(get_output_embeddings, inner)
+            _adopt(model)
         return is_peft
 
     _patches.add(patch)
     return is_peft_model
+
+
+def adopting_at_start(theirs: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the start of training or evaluation, to find the adapted heads that TRL's own check misses.
+
+    Those are a teacher's, one from transformers' `add_adapter`, and one that was added after the trainer was built.
+    """
+    if is_from_trl(trainer):
+        models = [getattr(trainer, name, None) for name in ("model", "ref_model", "teacher_model")]
+        for model in (*models, *getattr(trainer, "teacher_models", {}).values()):
+            _adopt(model)
+    return theirs(trainer, *args, **kwargs)
+
+
+def _adopt(model: Any) -> None:
+    inner = language_model(model)
+    if inner is not None and _is_adapted(inner.get_output_embeddings()):
+        inner.get_output_embeddings = MethodType(get_output_embeddings, inner)
 
 
 @torch.compiler.disable
@@ -104,9 +125,8 @@ def get_output_embeddings(model: Any) -> Any:
 
 
 def _is_adapted(head: Any) -> bool:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    return isinstance(head, BaseTunerLayer) or type(head).__name__ == "TrainableTokensWrapper"
+    """Goes by the classes' names, because PEFT may not be installed."""
+    return any(base.__name__ in ("BaseTunerLayer", "TrainableTokensWrapper") for base in type(head).__mro__)
 
 
 def _caller() -> FrameType:

@@ -18,11 +18,11 @@ from .._patch import Patch
 from .._transformers.head_operands import Operands
 from .adapted_heads import AdaptedWeight, refusal
 from .one_pass import scores_in_one_pass
+from .token_scores import IGNORED
 
 _Stock = Callable[..., Any]
 _OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _ONE_PASS_OUTPUTS = {"log_probs", "entropy", "is_top1"}
-_IGNORED = -100
 _NO_KERNEL = "TRL uses no kernel for these logits, as on the CPU or with several indices a token"
 
 # This is True while SFT computes its plain loss. DFT calls the head with the same arguments but weights the tokens, so
@@ -156,7 +156,7 @@ class Heads:
     ) -> tuple[Tensor, Tensor]:
         if self._declines([logits], [temperature]):
             return theirs(logits, index, temperature, row_mask)
-        labels = index if row_mask is None else index.masked_fill(row_mask == 0, _IGNORED)
+        labels = index if row_mask is None else index.masked_fill(row_mask == 0, IGNORED)
         labels = self._count.served(labels, is_head=False)
         scores = self._kernels.token_logprobs(logits, labels, temperature=temperature)
         return scores.logprobs, scores.entropy

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from transformers import Trainer
+
 from .. import _idle
 from .._compiling import eager_unless_fullgraph
 from .._patch import Patch, replace
 from .._transformers.patch import ModelPatch, _wanting_logits
 from .._transformers.trainer import wrap_steps
-from .adapted_heads import adopting
+from .adapted_heads import adopting, adopting_at_start
 from .heads import Heads
 from .releases import Release
 from .seams import Seam, first_difference
@@ -29,6 +31,8 @@ def install(patch: Patch, release: Release) -> None:
             _put_in(patch, seam, eager_unless_fullgraph(ours) if seam.ours in _LINEAR_HEADS else ours)
     for seam in release.head_checks():
         _put_in(patch, seam, adopting(patch))
+    for method in ("train", "evaluation_loop") if release.head_users else ():
+        patch._cleanups.append(replace(Trainer, method, adopting_at_start, lambda: patch._active))
     _serve_once_imported(patch, list(release.logit_readers))
     wrap_steps(patch, ModelPatch.logits, _wanting_logits)  # They tell us when an evaluation needs logits.
     _idle.watch(patch, functools.partial(_idle_cause, release))
@@ -43,7 +47,6 @@ def _serve_once_imported(patch: Patch, waiting: list[LogitReader]) -> None:
 
     We do not import them ourselves, because TRL warns of its experimental trainers and some need further packages.
     """
-    from transformers import Trainer
 
     def serve() -> None:
         for reader in list(waiting):

@@ -20,19 +20,20 @@ from .token_scores import IGNORED, token_scores
 _Stock = Callable[..., Any]
 # The trainers log these after they have taken their logprobs. The same projection gives them at almost no cost.
 _LOGGED = ("entropy", "is_top1", "mean_logits")
+_UNKNOWN_CALL = "the trainer asks its logits for something that the kernels do not compute"
 
 
 def selective_log_softmax(
     patch: Patch, theirs: _Stock, logits: Any, index: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     if args or kwargs or not is_stand_in(logits) or index.shape != logits.shape[:-1]:
-        return theirs(real(logits), index, *args, **kwargs)
+        return theirs(real(logits, _UNKNOWN_CALL), index, *args, **kwargs)
     return token_scores(logits, "logprobs", index, _LOGGED)
 
 
 def entropy_from_logits(patch: Patch, theirs: _Stock, logits: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not is_stand_in(logits) or torch.is_grad_enabled():
-        return theirs(real(logits), *args, **kwargs)
+        return theirs(real(logits, _UNKNOWN_CALL), *args, **kwargs)
     return token_scores(logits, "entropy")
 
 
@@ -53,10 +54,8 @@ def generalized_jsd_loss(
     if is_known and is_stand_in(student_logits) and is_stand_in(teacher_logits):
         options = {"mask": labels != IGNORED, "beta": beta, "temperature": temperature, **kwargs}
         return jsd(student_logits, teacher_logits, **options).loss.to(student_logits.device)
-    logits = student_logits, teacher_logits
-    for stand_in in filter(is_stand_in, logits):
-        stand_in._projection.make_real("GKD has the other model's full logits, or options that the kernels lack")
-    return theirs(*real(logits), labels, beta, temperature, reduction, *args, **kwargs)
+    why = "GKD has the other model's full logits, or options that the kernels lack"
+    return theirs(*real((student_logits, teacher_logits), why), labels, beta, temperature, reduction, *args, **kwargs)
 
 
 def cross_entropy(logits: LazyLogits, target: Tensor, **options: Any) -> Any:
@@ -108,4 +107,4 @@ class _Logprobs:
         takes_one = function is torch.take_along_dim and others[0].shape == (*logits.shape[:-1], 1)
         if takes_one and _is_over_vocabulary(logits, others[1:], kwargs):
             return token_scores(logits, "logprobs", others[0].squeeze(-1)).unsqueeze(-1)
-        return function(real(logits).log_softmax(-1), *others, **kwargs)
+        return function(real(logits, _UNKNOWN_CALL).log_softmax(-1), *others, **kwargs)

@@ -46,9 +46,14 @@ def release_fault() -> str | None:
 
 def serves(trainer_class: type) -> bool:
     """Returns whether the class is, or derives from, a trainer that `patch_trl` serves in the installed release."""
-    from .releases import checked_release
-
     names = {base.__name__ for base in trainer_class.__mro__ if base.__module__.startswith("trl.")}
     if not names or release_fault() is not None:
         return False
-    return any(f"{name}Trainer" in names for name in checked_release().trainer_names)
+    return any(f"{name}Trainer" in names for name in served_trainers())
+
+
+def served_trainers() -> list[str]:
+    """Returns their names, without "Trainer". The installed release must have no `release_fault`."""
+    from .releases import checked_release
+
+    return checked_release().trainer_names

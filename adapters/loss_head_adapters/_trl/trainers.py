@@ -15,12 +15,11 @@ from torch import nn
 from transformers.trainer_pt_utils import LabelSmoother
 
 from .._patch import Patch
-from .._transformers.lazy_logits import Operations, map_stand_ins
+from .._transformers.lazy_logits import Operations
 from .._transformers.models import language_model
-from .._transformers.on_demand import with_logits_on_demand
 from .._transformers.patch import _wanting_logits
-from .._transformers.smoothing import _kept_open, with_smoothing_served
-from .._transformers.stand_ins import stand_in_logits
+from .._transformers.smoothing import with_smoothing_served
+from .._transformers.stand_ins import stand_in_logits, with_readable_outputs
 from .._transformers.trainer import ASKED
 from . import logit_calls
 from .seams import Seam
@@ -53,9 +52,7 @@ def _on_stand_ins(patch: Patch, call: Callable[[], Any], operations: Operations,
         for model in models:
             stack.enter_context(stand_in_logits(model, patch, operations))
         result = call()
-    if not isinstance(result, tuple) or hasattr(result[1], "_stock_class"):  # A stacked patch has seen to it already.
-        return result
-    return result[0], with_logits_on_demand(map_stand_ins(_kept_open, result[1]))
+    return with_readable_outputs(result)
 
 
 def _sft_loss(patch: Patch, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
