@@ -103,6 +103,19 @@ def seeded_and_poisoned():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture(autouse=True)
+def tf32_left_off():
+    """TF32 is a setting of the process. A test that left it on would fail the later ones, and only on a GPU."""
+    yield
+    assert getattr(torch.backends.cuda.matmul, "fp32_precision", None) != "tf32", "this test has left TF32 on"
+
+
+@pytest.fixture
+def compiling_keeps_fp32(monkeypatch):
+    """On a GPU, the Trainer's arguments turn TF32 on whenever they ask for torch.compile."""
+    monkeypatch.setattr("transformers.training_args.enable_tf32", lambda _: None)
+
+
 @pytest.fixture(params=["torch", "triton"])
 def backend(request):
     if request.param == "triton" and not HAS_TRITON:

@@ -54,6 +54,7 @@ def test_the_adapter_learns(name, tmp_path):
     assert all(move.any() for key, move in expected[1].items() if "lm_head" in key or "tokens" in key)
 
 
+@pytest.mark.usefixtures("compiling_keeps_fp32")
 def test_a_compiled_model_keeps_its_adapter(tmp_path):
     options = {"max_steps": 1, "gradient_accumulation_steps": 1}
     expected = train(build("sft-tied", tmp_path, with_summed_weight, **options))

@@ -55,6 +55,7 @@ def test_autocast(name, tmp_path):
 
 
 @quickly
+@pytest.mark.usefixtures("compiling_keeps_fp32")
 def test_a_compiled_model(tmp_path):
     expected = train(build("gkd", tmp_path, **ONE_STEP))
     with serving({JSD}, makes_logits=True):  # The compiler would trace the check for logits.
