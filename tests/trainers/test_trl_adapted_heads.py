@@ -5,6 +5,7 @@ TRL takes neither, so the reference is stock TRL with a head whose weight has th
 
 import contextlib
 import copy
+import io
 import pickle
 
 import pytest
@@ -100,7 +101,15 @@ def test_the_adapter_is_never_dropped_once_the_patch_is_undone(tmp_path):
         tiny.trainer("SFT", trainer.model, tmp_path)
     merged = trainer.model.merge_and_unload()
     assert merged(**tiny.batch(), fused_lm_head=True).loss > 0
-    assert b"loss_head" not in pickle.dumps(merged.get_output_embeddings)
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            """Older releases of `kernels` put modules of a local class, which cannot be pickled, in every model."""
+            return "kernel" if type(value).__qualname__.startswith("_create_func_module.") else None
+
+    Pickler(file := io.BytesIO()).dump(merged.get_output_embeddings)
+    assert b"get_output_embeddings" in file.getvalue()
+    assert b"loss_head" not in file.getvalue()
 
 
 def test_beside_patch_transformers(tmp_path):
