@@ -118,5 +118,10 @@ def option_cause(trainer: Any) -> str | None:
     return f"{option} makes it compute the loss from full logits. Leave that out, and {adapter} can serve it"
 
 
+def trl_bases(trainer_class: type) -> set[str]:
+    """Returns the names of TRL's classes that this one is or derives from."""
+    return {base.__name__ for base in trainer_class.__mro__ if base.__module__.startswith("trl.")}
+
+
 def is_from_trl(trainer: Any) -> bool:
-    return any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+    return bool(trl_bases(type(trainer)))

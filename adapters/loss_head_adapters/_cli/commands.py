@@ -25,7 +25,16 @@ from .._common.errors import LoadError
 from .._common.functions import FUNCTIONS
 from .._loading import snapshot as snapshots
 from .._loading.hub import Timeout, repo_files
-from .._loading.load import Request, check_repo_id, check_revision, check_timeout, check_version, load, snapshot_folder
+from .._loading.load import (
+    Request,
+    check_repo_id,
+    check_revision,
+    check_timeout,
+    check_version,
+    load,
+    repo_or_default,
+    snapshot_folder,
+)
 from .._loading.loaded import Loaded
 from .._loading.staging import require_vacant, write_snapshot
 from . import doctor
@@ -131,7 +140,7 @@ def _run_program(arguments: argparse.Namespace) -> int:
     if not arguments.command or not arguments.command[0]:
         raise ValueError("name the command to run, as in: loss-head run -- python train.py")
     repo_id, version, revision, timeout = _source(arguments)
-    repo_id = repo_id or check_repo_id("LOSS_HEAD_REPO", os.environ.get("LOSS_HEAD_REPO") or None)
+    repo_id = repo_or_default("--repo-id", repo_id)
     snapshot = snapshot_folder("--snapshot", arguments.snapshot)
     request = Request(repo_id, version, revision, snapshot, timeout)
     request.check()  # The program may work for minutes before it loads the kernels.

@@ -52,7 +52,7 @@ def load(
     """
     check_flags(warm_up=warm_up, strict=strict)
     request = Request(
-        check_repo_id("repo_id", repo_id) or check_repo_id("LOSS_HEAD_REPO", os.environ.get("LOSS_HEAD_REPO") or None),
+        repo_or_default("repo_id", repo_id),
         check_version(version),
         check_revision(revision),
         snapshot_folder("snapshot", snapshot),
@@ -143,6 +143,11 @@ def check_timeout(timeout: Any) -> Timeout:
     if not seconds > 0:
         raise ValueError(f"timeout must be over 0 seconds, got {seconds:g}")
     return seconds
+
+
+def repo_or_default(name: str, repo_id: Any) -> str | None:
+    """Returns the repository that the argument `name` gives, or else the one in LOSS_HEAD_REPO."""
+    return check_repo_id(name, repo_id) or check_repo_id("LOSS_HEAD_REPO", os.environ.get("LOSS_HEAD_REPO") or None)
 
 
 def snapshot_folder(name: str, snapshot: Any) -> Path | None:

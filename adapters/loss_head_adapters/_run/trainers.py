@@ -49,7 +49,7 @@ def hook_runs(module: Any, patcher: Patcher) -> None:
 
 def _patch_trl(patcher: Patcher, trainer_class: type) -> bool:
     """Returns whether `patch_trl` serves this class, and if so makes sure that it is on."""
-    if not any(base.__module__.startswith("trl.") for base in trainer_class.__mro__):
+    if not _idle.trl_bases(trainer_class):
         return False
     if (fault := _trl_fault()) is not None:
         patcher.refused(fault, has_substitute=True)

@@ -109,11 +109,14 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, Any]:
 
 def _check_names(options: dict[str, Any], patch: Patch) -> None:
     """Raises before the model runs. Older kernels name the features that they lack."""
+    if not options:
+        return
     kernels = patch.loaded.kernels
-    for name in kernels._understood(options) if options else ():
+    taken = _parameters(kernels._module.linear_logprobs)
+    for name in kernels._understood(options):
         if name in _MODELS_OWN or name == "labels":
             raise TypeError(f"score takes {name} from the {'batch' if name == 'labels' else 'model'}, not as an option")
-        if name not in _parameters(kernels._module.linear_logprobs):
+        if name not in taken:
             raise TypeError(f"score got the option {name!r}, which neither linear_logprobs nor load takes")
 
 

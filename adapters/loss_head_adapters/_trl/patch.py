@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._common.errors import LoadError, warn_at_caller
+from .._idle import trl_bases
 from .._patch import Patch
 
 
@@ -46,14 +47,15 @@ def release_fault() -> str | None:
 
 def serves(trainer_class: type) -> bool:
     """Returns whether the class is, or derives from, a trainer that `patch_trl` serves in the installed release."""
-    names = {base.__name__ for base in trainer_class.__mro__ if base.__module__.startswith("trl.")}
-    if not names or release_fault() is not None:
-        return False
-    return any(f"{name}Trainer" in names for name in served_trainers())
+    bases = trl_bases(trainer_class)
+    return bool(bases) and any(f"{name}Trainer" in bases for name in served_trainers())
 
 
 def served_trainers() -> list[str]:
-    """Returns their names, without "Trainer". The installed release must have no `release_fault`."""
+    """Returns their names, without "Trainer". A release that `patch_trl` refuses has none."""
     from .releases import checked_release
 
-    return checked_release().trainer_names
+    try:
+        return checked_release().trainer_names
+    except LoadError:
+        return []
