@@ -107,12 +107,21 @@ def seeded_and_poisoned():
 def tf32_left_off():
     """TF32 is a setting of the process. A test that left it on would fail the later ones, and only on a GPU."""
     yield
-    assert getattr(torch.backends.cuda.matmul, "fp32_precision", None) != "tf32", "this test has left TF32 on"
+    if getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32":
+        torch.backends.cuda.matmul.allow_tf32 = False
+        pytest.fail("this test has left TF32 on")
 
 
 @pytest.fixture
 def compiling_keeps_fp32(monkeypatch):
-    """On a GPU, the Trainer's arguments turn TF32 on whenever they ask for torch.compile."""
+    """On a GPU, the Trainer's arguments and Accelerate's state each turn TF32 on when torch.compile is asked for."""
+    from accelerate.state import AcceleratorState
+
+    def init(*args, theirs=AcceleratorState.__init__, **kwargs):
+        theirs(*args, **kwargs)
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+    monkeypatch.setattr(AcceleratorState, "__init__", init)
     monkeypatch.setattr("transformers.training_args.enable_tf32", lambda _: None)
 
 
