@@ -36,6 +36,8 @@ class Job:
     tempered: bool = False  # whether each token has its own temperature
     top_k: int | None = None
     rank: int = 0  # of a low-rank term that learns
+    grad_samples: int | None = None
+    zipf: bool = False  # whether a prior gives the softmax a real model's tail
     beta: float = 0.5
     fp32_head: bool = False  # with bf16 values, under autocast
     spread: float = 3.0  # the logits' standard deviation
@@ -48,6 +50,10 @@ class Job:
 
 
 _BONUS = Job("an entropy bonus, frozen head", "logprobs", gradients="hidden", entropy_gradient=True)
+_SAMPLED = Job("cross entropy, sampled dX", "cross_entropy", grad_samples=3000, zipf=True, spread=2.5, labels="sampled")
+_SAMPLED_FROZEN = dataclasses.replace(
+    _SAMPLED, title="logprobs, frozen head, sampled dX", task="logprobs", gradients="hidden"
+)
 JOBS = {
     "ce": Job("cross entropy with metrics", "cross_entropy"),
     "ce-narrow-uncapped": Job("cross entropy, no cap", "cross_entropy", width=1024, budget=math.inf),
@@ -88,6 +94,13 @@ JOBS = {
     "top-1": Job("logprobs, entropy and the argmax, no gradient", "logprobs", gradients="none", top_k=1),
     "top-64": Job("logprobs, entropy and the top 64, no gradient", "logprobs", gradients="none", top_k=64),
     "lora": Job("cross entropy, frozen head with LoRA of rank 16", "cross_entropy", gradients="hidden", rank=16),
+    "sampled-ce": _SAMPLED,
+    "sampled-ce-narrow": dataclasses.replace(_SAMPLED, width=1024),
+    "sampled-ce-flat": dataclasses.replace(_SAMPLED, zipf=False, spread=3.0),
+    "sampled-ce-untrained": dataclasses.replace(_SAMPLED, zipf=False, spread=1.0),
+    "sampled-frozen": _SAMPLED_FROZEN,
+    "sampled-frozen-flat": dataclasses.replace(_SAMPLED_FROZEN, zipf=False, spread=3.0),
+    "sampled-frozen-untrained": dataclasses.replace(_SAMPLED_FROZEN, zipf=False, spread=1.0),
     "jsd": Job("JSD", "divergence", 4096, 4096, 128256),
     "kl": Job("forward KL", "divergence", 4096, 4096, 128256, beta=0),
     "reverse-kl": Job("reverse KL", "divergence", 4096, 4096, 128256, beta=1),
@@ -127,8 +140,11 @@ def _random_head(job: Job, device: torch.device) -> tuple[Tensor, Tensor, Tensor
     hidden = torch.randn(job.tokens, job.width, device=device)
     weight = torch.randn(job.vocab, job.width, device=device).mul_(job.spread / math.sqrt(job.width))
     labels = torch.randint(job.vocab, (job.tokens,), device=device)
+    if job.zipf:  # The first feature holds the prior. With this exponent, the tail is as heavy as SmolLM2's.
+        prior = -1.55 * torch.arange(10, job.vocab + 10, device=device).log()
+        hidden[:, 0], weight[:, 0] = 1, prior - prior.mean()
     if job.labels == "sampled":
-        labels = torch.multinomial((hidden @ weight.T).softmax(1), 1)[:, 0]
+        labels = torch.cat([torch.multinomial((rows @ weight.T).softmax(1), 1)[:, 0] for rows in hidden.split(1024)])
     elif job.labels == "near-certain":
         hidden += 26 * weight[labels] / weight[labels].square().sum(1, keepdim=True)  # raises the label's logit by 26
     return hidden, weight, labels

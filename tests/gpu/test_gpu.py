@@ -230,6 +230,7 @@ def test_host_syncs(backend, count_syncs, dtype, train, size, skip_ignored):
     inputs, rows = head(300, dtype=dtype, bias=True, ignored=0.3, train=train), logits()
     options = {"backend": backend, "memory_budget": size, "skip_ignored": skip_ignored}
     assert count_syncs(lambda: loss_head.linear_cross_entropy(**inputs, **options).loss) == skip_ignored
+    assert count_syncs(lambda: loss_head.linear_cross_entropy(**inputs, **options, grad_samples=9).loss) == skip_ignored
     assert count_syncs(lambda: loss_head.token_logprobs(**rows, backend=backend).entropy) == 0
 
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
-@pytest.mark.parametrize("part", ["descriptors", "pointers", "fp32", "others", "plans", "options"])
+@pytest.mark.parametrize("part", ["descriptors", "pointers", "fp32", "others", "plans", "options", "sampled"])
 def test_memcheck_finds_only_the_planted_fault(part):
     """Without torch's pool, each tensor is an allocation of its own."""
     command = [

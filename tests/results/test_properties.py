@@ -19,10 +19,14 @@ from harness import (
     ONE_TILE,
     TWO_BLOCKS,
     compare,
+    compare_sampled,
     head,
+    leaves,
     logits,
     low_rank,
     pair,
+    randn,
+    relative_error,
     token_ids,
 )
 
@@ -90,7 +94,7 @@ def draw_outputs(draw):
 
 
 def compare_as_drawn(draw, name, inputs, differentiate, dtype, **options):
-    """Some linear calls get an FP32 head under autocast, and some get their budget from the free memory."""
+    """Some linear calls get an FP32 head under autocast, some a budget from the free memory, and some a sampled dX."""
     with contextlib.ExitStack() as stack:
         if options.get("memory_budget") and draw.random() < 0.4:
             stack.enter_context(pretending(2 * options["memory_budget"]))
@@ -99,7 +103,11 @@ def compare_as_drawn(draw, name, inputs, differentiate, dtype, **options):
         if "weight" in inputs and dtype != FP32 and same_dtype and draw.random() < 0.4:
             stack.enter_context(torch.autocast(DEVICE.type, dtype))
             inputs["weight"] = inputs["weight"].detach().float().requires_grad_(inputs["weight"].requires_grad)
-        compare(name, inputs, differentiate, error=ERROR[dtype], **options)
+        result, _ = compare(name, inputs, differentiate, error=ERROR[dtype], **options)
+        if name in ("linear_logprobs", "linear_cross_entropy") and leaves(inputs) and draw.random() < 0.5:
+            upstream = {key: randn(*getattr(result, key).shape) for key in differentiate}
+            exact, sampled = compare_sampled(name, inputs, upstream, 2000, **options)
+            assert exact is None or relative_error(sampled, exact.double()) < 2e-2
 
 
 @pytest.mark.parametrize("seed", range(60))

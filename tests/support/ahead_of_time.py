@@ -22,7 +22,7 @@ import loss_head
 import machine_code
 
 ALL_OUTPUTS = ("entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs")
-GEMMS = ("project_kernel", "product_kernel")
+GEMMS = ("project_kernel", "product_kernel", "sampled_product_kernel")
 # These differ from the other targets only in the projection's tile or its machine code.
 PROJECTION_ONLY = ("sm89", "sm120")
 
@@ -83,6 +83,7 @@ def common_calls(tokens):
     linear(loss_head.linear_logprobs, tokens, torch.bfloat16, memory_budget=100_000)
     linear(loss_head.linear_logprobs, tokens, torch.bfloat16, selected=["ids"], memory_budget=400_000)
     linear(loss_head.linear_cross_entropy, tokens, torch.float16, label_smoothing=0.1, memory_budget=400_000)
+    linear(loss_head.linear_logprobs, tokens, torch.bfloat16, memory_budget=400_000, grad_samples=tokens)
     from_logits(tokens, torch.bfloat16)
     distil(tokens, torch.bfloat16, 0.5, memory_budget=1_000_000)
 
@@ -102,6 +103,7 @@ def demanding_calls():
         linear(loss_head.linear_logprobs, 8, dtype, bias=True, entropy=True, skip_ignored=False, **everything)
     linear(loss_head.linear_logprobs, 8, torch.bfloat16, transposed=True, entropy=True)
     linear(loss_head.linear_logprobs, 8, torch.float16, selected=["ids"], top_k=1)
+    linear(loss_head.linear_logprobs, 8, torch.float32, bias=True, skip_ignored=False, grad_samples=9, **everything)
     from_logits(8, torch.float16, vocab=1001, support=torch.zeros(2, 8, 3, dtype=torch.int32), **everything)
     distil(8, torch.float16, 1, softcap=30.0)
     distil(8, torch.float32, 0)

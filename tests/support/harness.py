@@ -46,6 +46,17 @@ def large_head(tokens, width, vocab, dtype=BF16):
     return {"hidden": hidden.requires_grad_(), "weight": weight.mul_(3 / width**0.5).requires_grad_(), "labels": labels}
 
 
+def language_head(tokens=150, width=32, vocab=1000, dtype=BF16, ignored=0.0, train=None):
+    """A head whose softmax has a real model's tail: the first feature is a Zipf prior. Labels come from the softmax."""
+    hidden, weight = torch.randn(tokens, width), torch.randn(vocab, width) * 2 / math.sqrt(width)
+    prior = -1.55 * torch.arange(10, vocab + 10).log()
+    hidden[:, 0], weight[:, 0] = 1, prior - prior.mean()
+    labels = torch.multinomial((hidden @ weight.T).softmax(1), 1)[:, 0].masked_fill(torch.rand(tokens) < ignored, -100)
+    inputs = {"hidden": hidden.to(DEVICE, dtype), "weight": weight.to(DEVICE, dtype)}
+    inputs = {name: value.requires_grad_(train is None or name in train) for name, value in inputs.items()}
+    return {**inputs, "labels": labels.to(DEVICE)}
+
+
 def pair(tokens=150, width=32, vocab=400, dtype=BF16, spread=3.0, bias=False, ignored=0.0, train=None, **teacher):
     """Keyword arguments for `linear_jsd`. `teacher` holds the arguments in which the teacher differs."""
     common = {"tokens": tokens, "width": width, "vocab": vocab, "dtype": dtype, "spread": spread, "bias": bias}
@@ -188,3 +199,13 @@ def compare(name, inputs, differentiate=None, *, atol=1e-4, error=None, **option
     for key, value in before.items():
         assert same_bits(inputs[key], value, nan_expected=True), f"{key} was modified"
     return result, actual
+
+
+def compare_sampled(name, inputs, upstream, grad_samples, **options):
+    """Returns the exact dX and a sampled one, once all else has shown the same bits with and without sampling."""
+    results = [getattr(loss_head, name)(**keywords(inputs), **options, grad_samples=n) for n in (None, grad_samples)]
+    for field, value in vars(results[0]).items():
+        assert not torch.is_tensor(value) or same_bits(getattr(results[1], field), value), field
+    exact, sampled = (gradients(result, upstream, inputs) for result in results)
+    assert [key for key in exact if key != "hidden" and not same_bits(sampled[key], exact[key])] == []
+    return exact.get("hidden"), sampled.get("hidden")

@@ -60,6 +60,15 @@ def top_k_and_low_rank():
         backward(loss_head.token_logprobs(**logits(tokens, 1001), top_k=3, temperature=temperature).top_logprobs)
 
 
+def sampled():
+    """With the most samples, the larger head's tiles take the exact product."""
+    for dtype, width in ((BF16, 264), (FP16, 35), (FP32, 17)):
+        for tokens, vocab, budget, count in ((1, 257, None, 3), (389, 4099, 0, 40), (389, 4099, None, 10**6)):
+            for train in (None, ("hidden",)):
+                inputs = head(tokens, width, vocab, dtype, ignored=0.1 * (tokens > 1), train=train)
+                backward(loss_head.linear_logprobs(**inputs, memory_budget=budget, grad_samples=count).logprobs)
+
+
 def pointers():
     products.matmul.has_out_dtype = lambda *_: False
     linear(FP16, 35, skip_ignored=False)
@@ -76,6 +85,7 @@ PARTS = {
     "others": others,
     "plans": donated_and_hinted,
     "options": top_k_and_low_rank,
+    "sampled": sampled,
 }
 
 if __name__ == "__main__":

@@ -244,6 +244,13 @@ def top_k(value: Any, vocab: int) -> int:
     return int(value)
 
 
+def grad_samples(value: Any) -> int:
+    """Returns 0 for None."""
+    if value is not None and integer("grad_samples", value) < 1:
+        raise ValueError(f"grad_samples must be a positive integer, or None for the exact gradient, got {value}")
+    return 0 if value is None else int(value)
+
+
 def outputs(value: Any, with_ids: bool, with_top: bool) -> tuple[str, ...]:
     """Returns the scores to make beside the label's logprob, in a fixed order."""
     implied = (*(["id_logprobs"] if with_ids else []), *(["top_logprobs", "top_ids"] if with_top else []))

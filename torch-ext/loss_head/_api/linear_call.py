@@ -10,6 +10,7 @@ from torch import Tensor
 from .._autograd.cast import cast_head
 from .._common.options import Options, Sharding
 from .._common.records import Inputs
+from .._common.sampling import SEEDS
 from .._engine.auto_budget import auto_budget, has_saved_tensor_hooks
 from . import checks as check
 from .low_rank import low_rank_operands
@@ -27,6 +28,7 @@ def linear_call(
     skip_ignored: Any,
     backend: Any,
     divisor: float | Tensor | None = None,
+    grad_samples: Any = None,
     **checked: Any,
 ) -> tuple[Options, Inputs]:
     """Checks the keywords that are named here. `tensors` and `checked` are further fields of the two records."""
@@ -48,6 +50,7 @@ def linear_call(
         fp32_head=weight.dtype == torch.float32,
         donates=learns and weight_grad is None and _may_donate(weight, head, checked["sharding"]),
         skip_ignored=check.flag("skip_ignored", skip_ignored),
+        grad_samples=check.grad_samples(grad_samples),
         budget=None if isinstance(budget, str) else budget,
         **checked,
     )
@@ -56,6 +59,10 @@ def linear_call(
         compared = divisor.detach() if isinstance(divisor, Tensor) else rows.new_ones((), dtype=torch.float32) * divisor
         tensors = {**tensors, "divisor": compared}
     buffer = check.weight_grad(weight_grad, weight, options.weight_grad)
+    if options.grad_samples:
+        # A call without a gradient draws too. Reentrant checkpointing runs it both ways, and any dropout that follows
+        # must find the generator in the same state.
+        tensors = {**tensors, "seed": torch.randint(SEEDS, (), device=rows.device)}
     inputs = Inputs(rows, head, bias, grad_buffer=buffer if options.weight_grad else None, **tensors)
     if isinstance(budget, str) and not torch.compiler.is_compiling():
         options = options._replace(budget=auto_budget(options, inputs))

@@ -41,6 +41,7 @@ def linear_logprobs(
     vocab_size: int | None = None,
     memory_budget: float | str | None = None,
     skip_ignored: bool = True,
+    grad_samples: int | None = None,
     vocab_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
     sequence_parallel: bool = False,
@@ -73,6 +74,8 @@ def linear_logprobs(
         memory_budget: Bytes of token-by-vocabulary scratch that the call may hold; `math.inf` for no cap. "auto" takes
             what makes the call fastest, up to half of the GPU's free memory.
         skip_ignored: Ignored rows cost no GEMM time, for one host sync. False makes none.
+        grad_samples: Estimates the gradient of `hidden` from a random sample of the vocabulary, without bias. More
+            samples are slower and less noisy; 3000 adds less error than bf16's rounding. All else stays exact.
         vocab_group: The ranks that each hold a slice of the vocabulary, in rank order. `weight` and `bias` are
             this rank's. Labels, ids and `vocab_size` are the whole vocabulary's, and the same on every rank.
         vocab_start: This rank's first id. Without it the slices must be equal. With it, pass `vocab_size` too, or
@@ -103,6 +106,7 @@ def linear_logprobs(
         weight_grad=weight_grad,
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,
+        grad_samples=grad_samples,
         backend=backend,
         transform=check.transform(logit_scale, softcap, temperature),
         entropy_grad="entropy" in check.differentiate(differentiate) and "entropy" in fields["outputs"],

@@ -13,6 +13,7 @@ from .blocks import (
     Kept,
     Logits,
     LossUpstream,
+    Sample,
     Scored,
     Selected,
     Terms,
@@ -203,6 +204,17 @@ class Backend(Protocol):
         `factor` is a scalar, or has one entry for each row. `scatter` needs the latter and no `add`, and then acts as
         in `scale_rows`. The tokens from `count` on may hold anything: they add nothing to a sum over tokens.
         `shares_device` says that a collective may be holding some of the multiprocessors.
+        """
+
+    def multiply_sampled(
+        self, out: Tensor, a: Tensor, b: Tensor, sample: Sample, add: bool = False, factor: Tensor | None = None
+    ) -> None:
+        """Writes or adds an unbiased estimate of `factor[:, None] * (a @ b)` to an FP32 `out`. `b` has contiguous rows.
+
+        Each tile of TILE_ROWS rows keeps column j with the probability `q = min(1, ‖rates * a[:, j]‖)`, and divides it
+        by q. A column with q < 1 adds under `a[i, j]² ‖b[j]‖² / q` to the variance of row i, and q is at least
+        `rates[i] * |a[i, j]|`. So that variance is at most `Σ_j |a[i, j]| ‖b[j]‖² / rates[i]`.
+        A tile that would keep most of its columns may get the exact product.
         """
 
     def skips_rows(self, weight: Tensor, out: Tensor | None, rows: int, cols: int, add: bool) -> bool:

@@ -163,3 +163,13 @@ class WeightRows(NamedTuple):
     entries: Tensor
     weight: Tensor
     columns: Tensor
+
+
+class Sample(NamedTuple):
+    """How the columns of a block of dZ are to be sampled."""
+
+    rates: Tensor  # [rows], FP32: `grad_samples` over the row's size; 0 in a row that may hold anything
+    seed: Tensor
+    first_row: int  # This is a multiple of TILE_ROWS.
+    first_col: int  # The block's first column has this number in the whole head.
+    scratch: int  # A backend may hold this many bytes.

@@ -100,6 +100,7 @@ class Options(NamedTuple):
     entropy_grad: bool = False  # The caller expects to differentiate the entropy. This only chooses the plan.
     budget: int | None = None
     skip_ignored: bool = False
+    grad_samples: int = 0  # With 0, dX is exact.
 
     # These apply to the losses.
     reduction: str | None = None

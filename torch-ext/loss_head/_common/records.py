@@ -39,6 +39,7 @@ class Inputs(NamedTuple):
     teacher_bias: Tensor | None = None
     # This is `num_items_in_batch`, which the ranks compare. The engine does not apply it.
     divisor: Tensor | None = None
+    seed: Tensor | None = None  # `grad_samples` draws its columns with this int64 scalar.
     # Backward writes into this tensor and into no other input. It is `weight_grad`, or logits that it may overwrite.
     grad_buffer: Tensor | None = None
 

@@ -19,6 +19,7 @@ from .call import Call, block_in, columns_of
 from .gradients import GradientSums
 from .plan import Strategy
 from .products import GradientBlock, ScaledStates
+from .sampling import is_sampled, sample_of, sampling_rates
 from .selected import SelectedGradient, put_in_block, split_gradient, unpack
 from .tokens import mark_overwritten
 
@@ -39,6 +40,7 @@ class LogprobGradient:
     _terms: Terms | None = None  # Without terms, dZ is 0 outside the selected columns.
     _selected: SelectedGradient | None = None
     _kept: Tensor | None = None  # The kept block has become this dZ. It is the first that `gradient` is asked for.
+    _rates: Tensor | None = None  # Without these, dX is exact.
     _states: ScaledStates | None = None
     _row_block: Block | None = None
     _scratch: Tensor | None = None
@@ -90,9 +92,10 @@ class LogprobGradient:
                 call.backend.project_gradient(columns_of(row_block, cols), self._terms.of(rows), values)
         if self._selected is not None:
             put_in_block(call.backend, values, cols, self._selected.columns[rows], self._selected.entries[rows])
-        # A chunk of early gradients is one block, and `_scale` then has only its rows.
-        scale = self._scale if call.plan.early_gradients else rows_in(self._scale, rows)
-        return GradientBlock(rows, cols, values, scale, self._states)
+        # A chunk of early gradients is one block, and `_scale` and `_rates` then have only its rows.
+        own = slice(0, rows.stop - rows.start) if call.plan.early_gradients else rows
+        sample = None if self._rates is None else sample_of(call, rows, cols, self._rates[own])
+        return GradientBlock(rows, cols, values, rows_in(self._scale, own), self._states, sample)
 
     def _upstream(self, rows: slice, grads: Outputs | None) -> Upstream | LossUpstream:
         """Returns the gradients of these rows' scores, which for a cross entropy follow from that of its loss."""
@@ -160,10 +163,12 @@ class LogprobGradient:
             self._kept = self._kept_gradient(
                 kept.exps, kept_rows, cols, terms if kept_rows == rows else terms.of(kept_rows)
             )
+        rates = sampling_rates(call, rows, terms, scale) if is_sampled(call) else None
         if skips:
             order = self._move_live_rows_first(scale)
             terms, scale = terms if is_all_kept else terms.of(order), scale[order]
-        self._terms, self._scale = terms, scale
+            rates = None if rates is None else rates[order]
+        self._terms, self._scale, self._rates = terms, scale, rates
         if self._selected is not None:
             self._selected.divide_(scale)
         if reuses and self._states is None and len(call.col_spans) > 1:

@@ -17,6 +17,7 @@ from .._common.token_stats import ELSEWHERE, Stat
 from .call import columns_of
 from .logprob_gradient import LogprobGradient, is_plain_sum
 from .plan import Plan, Strategy, choose_plan
+from .sampling import is_sampled, sample_of, sampling_rates
 from .selected import id_count, put_in_block, score_selected, token_ids, unpack
 from .tokens import Tokens
 from .top_k import new_top_keys, select_top
@@ -93,7 +94,7 @@ class LogprobScorer(LogprobGradient):
         if rows.start == rows.stop:
             return
         active = slice(0, rows.stop - rows.start)
-        exps = rows_in(exps, active)
+        exps, terms = rows_in(exps, active), None
         if call.own_selected is not None:  # Backward adds these columns, as it does the target's.
             put_in_block(call.backend, exps, cols, call.own_selected.columns[rows])
         if block.weight.dtype == torch.float16:
@@ -104,9 +105,15 @@ class LogprobScorer(LogprobGradient):
                 top_logit(token_stats),
             )
             linear = torch.full_like(top, FP16_CEILING) if bound is None else FP16_CEILING / bound
-            exps = self.gradient_from_exps(exps, rows, cols, Terms(top, linear))
+            terms = Terms(top, linear)
+            exps = self.gradient_from_exps(exps, rows, cols, terms)
             factor = lift_to_top(token_stats, block.transform.of(active)).reciprocal_() / linear
-        call.backend.multiply(rows_in(summed, active), exps, block.weight, add=cols.start > 0, factor=factor)
+        out, add = rows_in(summed, active), cols.start > 0
+        if is_sampled(call):
+            sample = sample_of(call, rows, cols, sampling_rates(call, rows, terms))
+            call.backend.multiply_sampled(out, exps, block.weight, sample, add, factor)
+        else:
+            call.backend.multiply(out, exps, block.weight, add=add, factor=factor)
 
     def finish(self, chunk: slice) -> None:
         """On one rank, `score_block` has finished the rows already."""

@@ -117,6 +117,14 @@ def workspace_of(budget: int) -> int:
     return budget // 8
 
 
+def sample_bytes(options: Options, plan: Plan) -> int:
+    """Returns the scratch for sampled columns, which comes on top of a default budget and out of a given one.
+
+    It never changes the plan, so `grad_samples` leaves the bits of dW alone. On a default, it holds about half a block.
+    """
+    return plan.workspace if options.budget is not None else budget_for(options, plan.strategy) * 5 // 8
+
+
 def _workspace(options: Options, strategy: Strategy) -> int:
     budget = budget_for(options, strategy)
     if strategy is Strategy.STATISTICS:

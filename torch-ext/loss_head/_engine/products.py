@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._common.blocks import Gather, WeightRows
+from .._common.blocks import Gather, Sample, WeightRows
 from .._common.tiling import rows_in
 from .._common.token_stats import Stat
 from .call import Call
@@ -29,6 +29,7 @@ class GradientBlock(NamedTuple):
     values: Tensor
     scale: Tensor
     states: ScaledStates | None = None  # A scorer that has these already passes them along.
+    sample: Sample | None = None  # With this, the head's dX is sampled.
 
 
 class ProductSums:
@@ -121,9 +122,9 @@ class ProductSums:
         return hidden.new_empty(hidden.shape, dtype=torch.float32 if self._call.shard.sums_hidden else self._dtype)
 
     def _multiply_hidden(self, block: GradientBlock) -> None:
-        call, (rows, cols, values, scale, _) = self._call, block
+        call, (rows, cols, values, scale, _, sample) = self._call, block
         tokens, weight, count = call.tokens, rows_in(self._rows_of_head, cols), call.live_count(rows)
-        if len(call.col_spans) == 1 and not self._early:
+        if len(call.col_spans) == 1 and not self._early and sample is None:
             # One GEMM gives these rows' whole dX, so it also scales and places them. The last one zeroes ignored rows.
             self._hidden = self._new_hidden() if self._hidden is None else self._hidden
             places = rows_in(tokens.order, slice(rows.start, tokens.total) if rows.stop == tokens.active else rows)
@@ -131,8 +132,11 @@ class ProductSums:
             return
         if self._hidden_sum is None:
             self._hidden_sum = call.token_stats.new_empty(tokens.active, weight.shape[1])
-        out = rows_in(self._hidden_sum, rows)
-        call.backend.multiply(out, values, weight, add=cols.stop < call.shard.columns, count=count)
+        out, add = rows_in(self._hidden_sum, rows), cols.stop < call.shard.columns
+        if sample is None:
+            call.backend.multiply(out, values, weight, add=add, count=count)
+        else:
+            call.backend.multiply_sampled(out, values, weight, sample, add)
         if cols.start == 0 and not self._early:
             self._scales.append(scale)
 

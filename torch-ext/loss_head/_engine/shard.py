@@ -35,15 +35,15 @@ class Shard:
         self._group = group_named(name) if name else None
         self.is_whole = self._group is None
         self.sums_hidden = reduces_hidden and not self.is_whole
-        self._first, stop = (0, self.vocab) if self._group is None else sharding.own_span(self._group.rank())
-        self.columns = stop - self._first
+        self.first, stop = (0, self.vocab) if self._group is None else sharding.own_span(self._group.rank())
+        self.columns = stop - self.first
         self._has_start = start is not None
         self._stops: Tensor | None = None  # Under `vocab_start`, a message brings the end of each rank's columns.
 
     def own_targets(self, targets: Tensor) -> Tensor:
         if self.is_whole:
             return targets
-        own = targets - self._first
+        own = targets - self.first
         own.masked_fill_((own < 0) | (own >= self.columns), ELSEWHERE)
         return own.masked_fill_(targets == IGNORED, IGNORED)
 
@@ -51,7 +51,7 @@ class Shard:
         """Earlier ranks' columns become -1 and later ones NO_COLUMN, which keeps them sorted. The logits are shared."""
         if self.is_whole:
             return selected
-        own = (selected.columns - self._first).clamp_min_(-1)
+        own = (selected.columns - self.first).clamp_min_(-1)
         return selected._replace(columns=own.masked_fill_(own >= self.columns, NO_COLUMN))
 
     def stack(self, values: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class Shard:
         """Returns the highest of all ranks' keys, with the columns of the whole head."""
         if self.is_whole:
             return top_keys
-        return torch.cat(self.stack(top_keys - self._first).unbind(), 1).topk(top_keys.shape[1]).values
+        return torch.cat(self.stack(top_keys - self.first).unbind(), 1).topk(top_keys.shape[1]).values
 
     def least(self, value: int, device: torch.device) -> int:
         """Returns the lowest of the ranks' values. With other ranks, the host waits for it."""

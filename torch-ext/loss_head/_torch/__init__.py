@@ -14,6 +14,7 @@ from .gradients import (
     widen,
 )
 from .ranks import join, raise_exp_offset
+from .sampling import multiply_sampled
 from .scores import finish, write_outputs
 from .selected import put_selected, read_selected, score_selected, selected_gradient
 from .statistics import choose_exp_offset, parallel_tiles, score_block, score_logits
@@ -32,6 +33,7 @@ __all__ = [
     "list_tokens",
     "logits_gradient",
     "multiply",
+    "multiply_sampled",
     "normalised_terms",
     "parallel_tiles",
     "project_gradient",

@@ -9,6 +9,7 @@ from .outputs import write_outputs
 from .products import multiply, skips_rows
 from .ranks import join, raise_exp_offset
 from .rows import choose_exp_offset, scale_rows, widen
+from .sampling import multiply_sampled
 from .scores import finish
 from .selected import put_selected, read_selected, score_selected, selected_gradient
 from .states import scale_into_fp16
@@ -34,6 +35,7 @@ __all__ = [
     "logits_gradient",
     "move_rows",
     "multiply",
+    "multiply_sampled",
     "normalised_terms",
     "parallel_tiles",
     "project_gradient",

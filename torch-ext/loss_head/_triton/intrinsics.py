@@ -35,7 +35,7 @@ def fast_log2(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    """Returns 1 / x within 1 ulp. It skips a division's range checks, so x must be near 1."""
+    """Returns 1 / x within 1 ulp. It skips a division's range checks, so x must be far from FP32's limits."""
     if NVIDIA:
         result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:

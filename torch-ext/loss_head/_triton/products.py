@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import torch
 import triton
@@ -60,6 +61,38 @@ def _clear_rows(
         rows = tl.load(scatter + numbers, numbers < stop, 0)
         for col in range(0, cols, 256):
             _store_rows(out, strides, rows, numbers < stop, col, cols, tl.zeros((16, 256), tl.float32), False)
+
+
+@triton.jit
+def store_tile(
+    total: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    factor: tl.tensor,
+    factor_step: tl.tensor,
+    scatter: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ADD: tl.constexpr,
+    TILE: tl.tuple,
+) -> None:
+    """Scales a product's FP32 tile, and stores or adds it."""
+    numbers = row + tl.arange(0, TILE.rows)
+    if factor is not None:
+        factors = tl.load(factor + numbers * factor_step, numbers < rows, 0.0)[:, None]
+        total = tl.where(factors == 0, 0.0, total * factors)
+    places = numbers if scatter is None else tl.load(scatter + numbers, numbers < rows, 0)
+    parts = column_parts(total, TILE.parts)
+    for part in tl.static_range(TILE.parts):
+        offset = col + part * (TILE.cols // TILE.parts)
+        if scatter is not None or not TILE.descriptors:
+            _store_rows(out, strides.out, places, numbers < rows, offset, width, parts[part], ADD)
+        elif ADD:
+            add_to_tile(out, row, offset, parts[part])
+        else:
+            out.store([row, offset], narrow(parts[part], out.dtype))
 
 
 @triton.jit(
@@ -116,20 +149,24 @@ def product_kernel(
         finished += step
         row_tile, col_tile = locate(finished, row_tiles, col_tiles, TILE.group)
         row, col = row_tile * TILE.rows, col_tile * TILE.cols
-        numbers = row + tl.arange(0, TILE.rows)
-        if factor is not None:
-            factors = tl.load(factor + numbers * factor_step, numbers < rows, 0.0)[:, None]
-            total = tl.where(factors == 0, 0.0, total * factors)
-        places = numbers if scatter is None else tl.load(scatter + numbers, numbers < rows, 0)
-        parts = column_parts(total, TILE.parts)
-        for part in tl.static_range(TILE.parts):
-            offset = col + part * (TILE.cols // TILE.parts)
-            if scatter is not None or not TILE.descriptors:
-                _store_rows(out, strides.out, places, numbers < rows, offset, width, parts[part], ADD)
-            elif ADD:
-                add_to_tile(out, row, offset, parts[part])
-            else:
-                out.store([row, offset], narrow(parts[part], out.dtype))
+        store_tile(total, row, col, out, strides, factor, factor_step, scatter, rows, width, ADD, TILE)
+
+
+def product_operands(
+    tile: Tile, out: Tensor, a: Tensor, b: Tensor, scatters: bool = False
+) -> tuple[Tile, tuple[Any, ...], Strides]:
+    """Returns the tile with its parts, then `a`, `b` and `out` as a kernel takes them, and then their strides."""
+    if not tile.descriptors:
+        return tile, (a, b, out), Strides(a.stride(), b.stride()[::-1], out.stride())
+    # The pipeline's stages leave 32 KiB of shared memory, so each stored part has that size.
+    tile = tile._replace(parts=out.element_size())
+    blocks = (a, tile.rows, tile.depth) if a.stride(1) == 1 else (a.T, tile.depth, tile.rows)
+    operands = (
+        descriptor(*blocks),
+        descriptor(b, tile.depth, tile.cols),
+        out if scatters else descriptor(out, tile.rows, tile.cols // tile.parts),
+    )
+    return tile, operands, Strides(out=out.stride()) if scatters else NO_STRIDES
 
 
 def _launch_product(
@@ -145,17 +182,7 @@ def _launch_product(
 ) -> None:
     across, (rows, depth), width = a.stride(1) != 1, a.shape, b.shape[1]
     tokens, vocab = (depth, rows) if across else (rows, depth)
-    operands, strides = (a, b, out), Strides(a.stride(), b.stride()[::-1], out.stride())
-    if tile.descriptors:
-        # The pipeline's stages leave 32 KiB of shared memory, so each stored part has that size.
-        tile = tile._replace(parts=out.element_size())
-        blocks = (a.T, tile.depth, tile.rows) if across else (a, tile.rows, tile.depth)
-        operands = (
-            descriptor(*blocks),
-            descriptor(b, tile.depth, tile.cols),
-            descriptor(out, tile.rows, tile.cols // tile.parts) if scatter is None else out,
-        )
-        strides = NO_STRIDES if scatter is None else Strides(out=out.stride())
+    tile, operands, strides = product_operands(tile, out, a, b, scatter is not None)
     programs, launches = schedule(tile, rows, width, depth, a.device, shares_device)
     # Without a count the kernel still gets a pointer, which it does not read, so that it is compiled once.
     counted = (a.new_empty(1, dtype=torch.int32), 0) if count is None else (count, 1)

@@ -30,6 +30,7 @@ class Tile(NamedTuple):
 
 HOPPER = Tile(128, 256, 64, warps=8, stages=3, group=16, parts=2, descriptors=True, persistent=True)
 HOPPER_PRODUCT = Tile(128, 256, 64, warps=8, stages=4, group=4, descriptors=True, persistent=True)
+HOPPER_SAMPLED = HOPPER_PRODUCT._replace(group=16, persistent=False)
 HOPPER_POINTERS = HOPPER._replace(descriptors=False, persistent=False)
 # Two programs with any of the next three tiles fit a multiprocessor, so one's epilogue runs beside the other's main
 # loop. All have 128 columns in one part, and so add a token's exponentials in the same order.
@@ -42,6 +43,7 @@ PLAIN = Tile(128, 128, 64, warps=8, stages=3)
 AMD = Tile(128, 128, 32, warps=8, stages=2)
 TF32 = Tile(64, 128, 16, warps=4, stages=2, tf32=True)
 FP32 = Tile(64, 128, 32, warps=4, stages=3, swapped=True)
+FP32_SAMPLED = Tile(128, 64, 16, warps=4, stages=2)
 
 # Each family's 16-bit tile, for a head with aligned rows and for a head that `lies_across`.
 _PROJECTION_TILES = {
@@ -121,6 +123,14 @@ def product_tile(right: Tensor, out: Tensor) -> Tile:
     if family == "hopper" and fits_descriptor(right) and fits_descriptor(out):
         return HOPPER_PRODUCT
     return _plain_tile(family)
+
+
+def sampled_tile(right: Tensor, out: Tensor) -> Tile:
+    """Returns the tile of a sampled dX. It has TILE_ROWS rows, since those share their sample."""
+    if right.dtype == torch.float32:
+        return FP32_SAMPLED._replace(tf32=tf32_allowed(right.device))
+    tile = product_tile(right, out)
+    return HOPPER_SAMPLED if tile.descriptors else tile
 
 
 def parallel_tiles(device: torch.device, itemsize: int) -> int:
