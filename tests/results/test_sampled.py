@@ -124,11 +124,13 @@ def test_both_backends_draw_the_same_sample_however_the_product_is_cut(train):
     )
 
 
-def test_a_tile_that_would_keep_most_columns_gets_the_exact_product():
-    pytest.importorskip("triton")
-    inputs = language_head(256, 16, 4096, FP32)
-    inputs["hidden"].data[:128] = 0  # These rows would keep 90% of the columns.
-    exact, sampled = (hidden_gradient(inputs, grad_samples=count, backend="triton") for count in (None, 326))
+@pytest.mark.parametrize("steps", [6, 10], ids=["counted", "previewed"])
+def test_a_tile_that_would_keep_most_columns_gets_the_exact_product(steps):
+    sampling = pytest.importorskip("loss_head._triton.sampling")
+    vocab = steps * sampling._SEGMENTS.value * sampling._STEP.value
+    inputs, samples = language_head(256, 16, vocab, FP32), int(0.7 * vocab / math.sqrt(128))
+    inputs["hidden"].data[:128] = 0  # These rows would keep 70% of the columns.
+    exact, sampled = (hidden_gradient(inputs, grad_samples=count, backend="triton") for count in (None, samples))
     assert relative_error(sampled[:128], exact[:128].double()) < 1e-5
     assert relative_error(sampled[128:], exact[128:].double()) > 1e-3
 

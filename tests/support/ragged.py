@@ -63,7 +63,12 @@ def top_k_and_low_rank():
 def sampled():
     """With the most samples, the larger head's tiles take the exact product."""
     for dtype, width in ((BF16, 264), (FP16, 35), (FP32, 17)):
-        for tokens, vocab, budget, count in ((1, 257, None, 3), (389, 4099, 0, 40), (389, 4099, None, 10**6)):
+        for tokens, vocab, budget, count in (
+            (1, 257, None, 3),
+            (389, 1001, 0, 40),
+            (389, 9001, None, 9),
+            (389, 9001, None, 10**6),
+        ):
             for train in (None, ("hidden",)):
                 inputs = head(tokens, width, vocab, dtype, ignored=0.1 * (tokens > 1), train=train)
                 backward(loss_head.linear_logprobs(**inputs, memory_budget=budget, grad_samples=count).logprobs)

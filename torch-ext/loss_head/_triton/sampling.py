@@ -21,11 +21,14 @@ from .._common.blocks import Sample
 from .._common.tiling import TILE_COLS, TILE_ROWS, even_rows, round_up, spans
 from . import tiles
 from .gemm import constants_of, locate, main_loop
-from .intrinsics import NVIDIA, add_dot, narrow, opaque, reciprocal
+from .intrinsics import INTERPRETED, NVIDIA, add_dot, narrow, opaque, reciprocal
 from .launcher import launch
 from .products import product_operands, store_tile
 
-_SEGMENTS, _STEP, _TILE_ROWS = tl.constexpr(8), tl.constexpr(128), tl.constexpr(TILE_ROWS)
+_SEGMENTS = tl.constexpr(4 if INTERPRETED else 16)  # The interpreter's time goes by its programs.
+_STEP, _TILE_ROWS = tl.constexpr(64), tl.constexpr(TILE_ROWS)  # A program reads this many columns and rows at a time.
+# A preview reads one step in so many. A tile that would keep over this share of those takes the exact product.
+_PREVIEW_STEPS, _FLAT_SHARE = tl.constexpr(16), tl.constexpr(0.45)
 _SEEDS, _LEVELS = tl.constexpr(sampling.SEEDS), tl.constexpr(sampling.LEVELS)
 _FIRST_MULTIPLIER = tl.constexpr(sampling.FIRST_MULTIPLIER)
 _SECOND_MULTIPLIER = tl.constexpr(sampling.SECOND_MULTIPLIER)
@@ -61,6 +64,18 @@ def _one_per_thread(sums: tl.tensor) -> tl.tensor:
     return tl.associative_scan(sums, 0, _later) if NVIDIA else sums
 
 
+@triton.jit
+def _read(rows: tl.tensor, rate: tl.tensor, columns: tl.tensor, cols: tl.tensor) -> tl.tuple:
+    """Returns these columns of a tile, and the chance that each is kept."""
+    # Reading into the rows' padding keeps the loads wide.
+    readable = (rate != 0) & (columns[None, :] < tl.cdiv(cols, 8) * 8)
+    values = tl.load(rows + columns[None, :], readable, 0.0).to(tl.float32)
+    shares = values * rate
+    norms = tl.sqrt(_one_per_thread(tl.sum(shares * shares, 0)))
+    chances = tl.where(norms < 1, tl.ceil(norms * _LEVELS) * (1 / _LEVELS), 1.0)  # A NaN is kept, and so shows in dX.
+    return values, tl.where(columns < cols, chances, 0.0)
+
+
 @triton.jit(do_not_specialize=["rates", "seed", "rows", "cols", "first_row", "first_col", "limit", "capacity"])
 def draw_kernel(
     gradient: tl.tensor,
@@ -74,28 +89,26 @@ def draw_kernel(
     first_col: tl.int32,
     limit: tl.int32,
     capacity: tl.int32,
-    STAGES: tl.constexpr,
 ) -> None:
     tile, segment = tl.program_id(0) // _SEGMENTS, tl.program_id(0) % _SEGMENTS
-    lanes = tl.arange(0, _TILE_ROWS)
+    lanes, first, stride = tl.arange(0, _TILE_ROWS), segment * _STEP, _SEGMENTS * _STEP
     numbers = tile * _TILE_ROWS + lanes
     rate = tl.load(rates + numbers, numbers < rows, 0.0)[:, None]
-    key = _mix(tl.load(seed) + first_row // _TILE_ROWS + tile)
     gradient += numbers.to(tl.int64)[:, None] * pitch
+
+    # A few steps from across the segment show a flat softmax, so that it costs no pass over the block.
+    excess = tl.zeros((_STEP,), tl.float32)
+    for start in range(first + stride * (_PREVIEW_STEPS // 2), cols, stride * _PREVIEW_STEPS):
+        excess += _read(gradient, rate, start + tl.arange(0, _STEP), cols)[1] - _FLAT_SHARE
+    is_flat = tl.sum(excess) > 0
+
+    key = _mix(tl.load(seed) + first_row // _TILE_ROWS + tile)
     first_place = tile.to(tl.int64) * capacity * _SEGMENTS + segment
     count, expected = 0, tl.zeros((_STEP,), tl.float32)
-    for start in tl.range(segment * _STEP, cols, _SEGMENTS * _STEP, num_stages=STAGES):
+    for start in range(first, tl.where(is_flat, 0, cols), stride):
         columns = start + tl.arange(0, _STEP)
-        # Reading into the rows' padding keeps the loads wide.
-        readable = (rate != 0) & (columns[None, :] < tl.cdiv(cols, 8) * 8)
-        values = tl.load(gradient + columns[None, :], readable, 0.0).to(tl.float32)
-        shares = values * rate
-        norms = tl.sqrt(_one_per_thread(tl.sum(shares * shares, 0)))
-        # A NaN is kept, so that it shows in dX.
-        chances = tl.where(norms < 1, tl.ceil(norms * _LEVELS) * (1 / _LEVELS), 1.0)
-        chances = tl.where(columns < cols, chances, 0.0)
+        values, chances = _read(gradient, rate, columns, cols)
         is_kept = (_mix(_mix(first_col + columns) ^ key) // (_SEEDS // _LEVELS)).to(tl.float32) < chances * _LEVELS
-
         ranks = count + tl.cumsum(is_kept.to(tl.int32), 0) - 1
         places, fits = first_place + ranks * _SEGMENTS, is_kept & (ranks < capacity)
         weighted = narrow(values * reciprocal(chances)[None, :], packed.entries.dtype.element_ty)
@@ -104,7 +117,7 @@ def draw_kernel(
         count += tl.sum(is_kept.to(tl.int32))
         expected += chances
     # The expected count decides. If the drawn one did, the samples that are used would lean towards the small ones.
-    is_exact = (tl.sum(expected) > limit) | (count > capacity)
+    is_exact = is_flat | (tl.sum(expected) > limit) | (count > capacity)
     tl.store(packed.counts + tl.program_id(0), tl.where(is_exact, _EXACT, count))
 
 
@@ -171,10 +184,11 @@ def _store(
 def _room(cols: int) -> tuple[int, int]:
     """Returns how many columns a segment may expect to keep, and for how many it has room.
 
-    The first is about half of its own, beyond which sampling saves little. The second adds 8 standard deviations.
+    Beyond half of its own, sampling saves little. But a few steps may all hold frequent tokens, while the other
+    segments have none. The room has 8 standard deviations to spare.
     """
     own = round_up(math.ceil(cols / _SEGMENTS.value), _STEP.value)
-    limit = own // 2 + _STEP.value
+    limit = own if own <= 4 * _STEP.value else own // 2
     return limit, min(limit + 8 * math.isqrt(limit), own)
 
 
@@ -210,8 +224,8 @@ def _multiply_part(out: Tensor, a: Tensor, b: Tensor, sample: Sample, add: bool,
         row_tiles * _SEGMENTS.value,
         *(a, a.stride(0), sample.rates, sample.seed, packed, rows, cols, sample.first_row, sample.first_col),
         *(limit, capacity),
-        STAGES=3 if tile.descriptors else 1,
-        num_warps=8,
+        num_warps=4,
+        num_stages=1,
     )
     launch(
         sampled_product_kernel,
