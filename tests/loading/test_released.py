@@ -166,6 +166,16 @@ def test_the_snapshot_serves_an_entropy_bonus_and_warns_once_of_auto(snapshot, t
     assert (patch.stats.served, patch.stats.declined) == (1, {})
 
 
+@pytest.mark.usefixtures("default_backend")
+def test_the_snapshot_gives_the_exact_gradient_for_grad_samples_and_says_so(snapshot):
+    kernels, inputs = load(snapshot=snapshot, warm_up=False).kernels, head(20)
+    with pytest.warns(loss_head_adapters.FallbackWarning, match="exact gradient.*too old for grad_samples"):
+        losses = [kernels.linear_cross_entropy(**inputs, grad_samples=count).loss for count in (None, 1)]
+    assert same_bits(*(torch.autograd.grad(loss, inputs["hidden"])[0] for loss in losses))
+    with pytest.raises(LoadError, match="too old for grad_samples"):
+        load(snapshot=snapshot, warm_up=False, strict=True).kernels.linear_cross_entropy(**inputs, grad_samples=1)
+
+
 def small_head():
     """The pickled results were computed from these hidden states, weight and labels."""
     return torch.eye(2), torch.tensor([[1.0, 0], [0, 2], [0, 0]]), torch.tensor([0, 2])

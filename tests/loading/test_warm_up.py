@@ -174,6 +174,13 @@ def test_temperatures_the_top_k_and_a_low_rank_agree_with_the_torch_backend():
     assert loaded.backend == "triton"
 
 
+@pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
+def test_sampling_is_no_disagreement_and_leaves_the_generator_alone():
+    loaded, before = load(warm_up=False), random_states()
+    loaded.warm_up(**SMALL, functions=["linear_logprobs", "token_logprobs"], frozen=True, grad_samples=1)
+    assert (loaded.backend, random_states()) == ("triton", before)
+
+
 def test_a_stale_cache_file_and_a_full_gpu_are_not_tritons_faults(monkeypatch):
     from loss_head import _triton
 
@@ -211,6 +218,7 @@ def test_a_stale_cache_file_and_a_full_gpu_are_not_tritons_faults(monkeypatch):
         ({"backend": "torch"}, TypeError, "option 'backend'"),
         ({"differentiate": ["entropy"], "outputs": []}, ValueError, "outputs must name it too"),
         ({"temperature": 0}, ValueError, "temperature"),
+        ({"grad_samples": 0}, ValueError, "grad_samples must be a positive integer"),
         ({"memory_budget": "1GB"}, TypeError, "memory_budget"),
     ],
 )

@@ -32,7 +32,7 @@ MODELS = {
         {"beta": 1.0},
     ),
     "lora": ((64, 2050, torch.bfloat16), {"frozen": True, "ids": 4, "differentiate": ["entropy"]}, {}, {}, {}, {}),
-    "cramped": ((64, 4099, torch.bfloat16), {"memory_budget": 300_000}, {}, {}, {}, {"beta": 0.0}),
+    "cramped": ((64, 4099, torch.bfloat16), {"memory_budget": 300_000}, {}, {}, {"grad_samples": 9}, {"beta": 0.0}),
     "sampled": ((32, 200, torch.float32), {"support": 40, "teacher_bias": True}, {}, {}, {"label_smoothing": 0.1}, {}),
     "adapted": (
         (64, 2048, torch.bfloat16),

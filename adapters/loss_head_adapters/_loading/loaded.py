@@ -31,14 +31,19 @@ class Kernels:
         # The revision that added the first keyword also added `memory_budget="auto"`, and the second stands for all
         # that `newer_feature` names.
         self._takes_hints, self._takes_top_k = "differentiate" in keywords, "top_k" in keywords
+        self._takes_samples = "grad_samples" in keywords
 
     def _understood(
         self, options: dict[str, Any], args: tuple[Any, ...] = (), labels_at: int | None = None
     ) -> dict[str, Any]:
         """Returns the options in a form that these kernels take.
 
-        A feature that they are too old for raises if it changes results, and is left out if it only chooses the plan.
+        A feature that they are too old for raises if it changes results, and is left out if it only saves time.
         """
+        if not self._takes_samples and "grad_samples" in options:
+            options = dict(options)
+            if options.pop("grad_samples") is not None:
+                self._owner._lacks("grad_samples", "the exact gradient")
         if self._takes_top_k:
             return options
         if (feature := newer_feature(args, options, labels_at)) is not None:
@@ -177,11 +182,11 @@ class Loaded:
     def _too_old(self, feature: str) -> str:
         return f"the kernels of revision {self.revision} are too old for {feature}"
 
-    def _lacks(self, option: str) -> None:
+    def _lacks(self, option: str, substitute: str = "the default plan") -> None:
         why = self._too_old(option)
         if self._strict:
-            raise LoadError(f"{why}. strict=True does not allow the default plan in its place")
-        warn_of_fallback(f"loss-head is using the default plan, with the same results: {why}")
+            raise LoadError(f"{why}. strict=True does not allow {substitute} in its place")
+        warn_of_fallback(f"loss-head is using {substitute}, with the same results: {why}")
 
     def _fall_back(self, fault: str | None) -> None:
         if fault is None:

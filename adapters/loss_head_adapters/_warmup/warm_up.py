@@ -35,7 +35,9 @@ def plain_torch(device: torch.device) -> Iterator[None]:
 
 def _run(module: ModuleType, call: Call, inputs: Inputs, **overrides: object) -> dict[str, Tensor]:
     positional, keywords, leaves = inputs.arguments(call)
-    result = getattr(module, call.function)(*positional, **{**keywords, **overrides})
+    devices, samples = [] if inputs.device.type == "cpu" else [inputs.device], keywords.get("grad_samples") is not None
+    with torch.random.fork_rng(devices, samples, device_type=inputs.device.type):  # The caller's random state is kept.
+        result = getattr(module, call.function)(*positional, **{**keywords, **overrides})
     values = {name: value for name, value in vars(result).items() if torch.is_tensor(value) and name not in _UNCHECKED}
     if lacking := [name for name in call.differentiated if name not in values]:
         raise ValueError(f"differentiate names {lacking[0]!r}, so outputs must name it too")
@@ -82,14 +84,15 @@ def _difference(results: dict[str, Tensor], expected: dict[str, Tensor], model: 
 
 
 def _tempered(call: Call) -> Call:
-    """Replaces scales, temperatures and softcaps with moderate values.
+    """Replaces scales, temperatures, softcaps and `grad_samples` with moderate values.
 
-    Their values do not affect which kernels compile, and extreme ones would leave only rounding noise to compare.
+    Their values do not affect which kernels compile, and extreme ones would leave only noise to compare.
     """
     scales = [name for name in call.options if name.endswith(("temperature", "logit_scale"))]
     options = {name: value for name, value in call.options.items() if name not in scales or torch.is_tensor(value)}
     caps = {name: 30.0 for name, value in options.items() if name.endswith("softcap") and value is not None}
-    return call._replace(options=options | caps)
+    samples = {} if options.get("grad_samples") is None else {"grad_samples": 30_000}
+    return call._replace(options=options | caps | samples)
 
 
 def _fault_of(module: ModuleType, call: Call, inputs: Inputs) -> str | None:
