@@ -26,6 +26,8 @@ class Job:
     entropy_gradient: bool = False
     hinted: bool = False  # whether the call says that it will differentiate the entropy
     budget: float | str | None = None
+    small_budget: int | None = None  # of a second entry
+    skip_ignored: bool = True
     ignore_half: bool = False
     zero_half: bool = False  # of the upstream gradient
     softcap: float | None = None
@@ -54,6 +56,8 @@ _SAMPLED = Job("cross entropy, sampled dX", "cross_entropy", grad_samples=3000, 
 _SAMPLED_FROZEN = dataclasses.replace(
     _SAMPLED, title="logprobs, frozen head, sampled dX", task="logprobs", gradients="hidden"
 )
+# This is the call of `patch_verl`. Each small budget holds it to the memory of verl's Triton head.
+_VERL = Job("logprobs and entropy, as under verl", "logprobs", hinted=True, skip_ignored=False, small_budget=2**25)
 JOBS = {
     "ce": Job("cross entropy with metrics", "cross_entropy"),
     "ce-narrow-uncapped": Job("cross entropy, no cap", "cross_entropy", width=1024, budget=math.inf),
@@ -94,6 +98,8 @@ JOBS = {
     "top-1": Job("logprobs, entropy and the argmax, no gradient", "logprobs", gradients="none", top_k=1),
     "top-64": Job("logprobs, entropy and the top 64, no gradient", "logprobs", gradients="none", top_k=64),
     "lora": Job("cross entropy, frozen head with LoRA of rank 16", "cross_entropy", gradients="hidden", rank=16),
+    "verl-8192": _VERL,
+    "verl-32768": dataclasses.replace(_VERL, tokens=32768, width=2048, small_budget=3 * 2**28),
     "sampled-ce": _SAMPLED,
     "sampled-ce-narrow": dataclasses.replace(_SAMPLED, width=1024),
     "sampled-ce-flat": dataclasses.replace(_SAMPLED, zipf=False, spread=3.0),

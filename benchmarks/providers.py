@@ -22,12 +22,8 @@ WITHOUT_IDS = "loss-head, without the ids"  # It does another job, to show what 
 def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
     rows, weight, labels = inputs[:3]
     options: dict[str, Any] = {"memory_budget": job.budget, "softcap": job.softcap, "backend": backend}
-    newer = {
-        "temperature": inputs.temperature,
-        "low_rank": inputs.low_rank,
-        "top_k": job.top_k,
-        "grad_samples": job.grad_samples,
-    }
+    newer: dict[str, Any] = {"temperature": inputs.temperature, "low_rank": inputs.low_rank, "top_k": job.top_k}
+    newer |= {"skip_ignored": job.skip_ignored, "grad_samples": job.grad_samples}
     options |= {name: value for name, value in newer.items() if value is not None}
     if weight is None:
         scores = loss_head.token_logprobs(rows, labels, backend=backend)
@@ -46,10 +42,11 @@ def loss_head_triton(job: Job, inputs: Inputs) -> Entries:
     entries: Entries = {"loss-head": functools.partial(ours, job, inputs, "triton")}
     if job.ids:
         entries[WITHOUT_IDS] = functools.partial(ours, job, inputs._replace(ids=None), "triton")
-    if job.grad_samples:
-        entries["loss-head, exact"] = functools.partial(
-            ours, dataclasses.replace(job, grad_samples=None), inputs, "triton"
-        )
+    variants = {"exact": dataclasses.replace(job, grad_samples=None)} if job.grad_samples else {}
+    if job.small_budget:
+        variants[f"{job.small_budget // 2**20} MiB"] = dataclasses.replace(job, budget=job.small_budget)
+    for name, variant in variants.items():
+        entries[f"loss-head, {name}"] = functools.partial(ours, variant, inputs, "triton")
     return entries
 
 
