@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ import jobs
 import results
 
 PANELS = ("ce", "logprobs", "jsd")
+# These are the heads of smaller models, of mixed precision and of LoRA, where the work between the GEMMs shows more.
+DEFAULT_PANELS = ("ce-narrow", "ce-autocast", "logprobs-frozen-narrow")
+_COLUMNS = 3
 # By the start of a contestant's name: its colour and marker.
 STYLES = {
     "loss-head": ("#d55e00", "*"),
@@ -38,13 +42,14 @@ def _draw_job(axes: Any, job: jobs.Job, entries: list[results.Entry]) -> None:
 
 def draw(saved: dict[str, Any], out: Path) -> None:
     entries = [results.Entry(**row) for row in saved["rows"]]
-    if not (shown := [name for name in PANELS if any(entry.job == name for entry in entries)]):
-        raise ValueError(f"the results have none of the jobs {', '.join(PANELS)}")
-    figure = Figure(figsize=(10, 3.9), layout="constrained")
-    panels = figure.subplots(1, len(shown), squeeze=False)[0]
-    for axes, name in zip(panels, shown):
+    if not (shown := [name for name in (*PANELS, *DEFAULT_PANELS) if any(entry.job == name for entry in entries)]):
+        raise ValueError(f"the results have none of the jobs {', '.join((*PANELS, *DEFAULT_PANELS))}")
+    rows = math.ceil(len(shown) / _COLUMNS)
+    figure = Figure(figsize=(10, 0.9 + 2.4 * rows), layout="constrained")
+    for place, name in enumerate(shown):
+        axes = figure.add_subplot(rows, min(len(shown), _COLUMNS), place + 1)
         _draw_job(axes, jobs.JOBS[name], [entry for entry in entries if entry.job == name])
-    panels[0].set_ylabel("time / cuBLAS GEMMs alone")
+        axes.set_ylabel("" if place % _COLUMNS else "time / cuBLAS GEMMs alone")
     keys = [
         Line2D([], [], color=c, marker=m, linestyle="", markersize=13 if m == "*" else 7) for c, m in STYLES.values()
     ]

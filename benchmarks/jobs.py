@@ -102,6 +102,7 @@ JOBS = {
     "verl-32768": dataclasses.replace(_VERL, tokens=32768, width=2048, small_budget=3 * 2**28),
     "sampled-ce": _SAMPLED,
     "sampled-ce-narrow": dataclasses.replace(_SAMPLED, width=1024),
+    "sampled-ce-512mib": dataclasses.replace(_SAMPLED, budget=2**29),
     "sampled-ce-flat": dataclasses.replace(_SAMPLED, zipf=False, spread=3.0),
     "sampled-ce-untrained": dataclasses.replace(_SAMPLED, zipf=False, spread=1.0),
     "sampled-frozen": _SAMPLED_FROZEN,

@@ -40,8 +40,9 @@ def test_scratch_past_two_to_the_31():
     torch.cuda.empty_cache()
 
 
-def test_a_given_budget_covers_the_sample(backend):
-    inputs, budget = language_head(2048, 64, 65536, train=("hidden",)), 2**26
+@pytest.mark.parametrize("tokens", [1, 2048])
+def test_a_given_budget_covers_the_sample(backend, tokens):
+    inputs, budget = language_head(tokens, 64, 65536, train=("hidden",)), 2**23 if tokens == 1 else 2**26
     for _ in range(2):  # The first call allocates cuBLAS's workspace.
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()

@@ -320,6 +320,7 @@ class OpRecorder(TorchDispatchMode):
         (LOGPROBS, ("hidden",), {}),
         (CE, None, {"memory_budget": ONE_CHUNK, "softcap": 20.0}),
         (CE, ("bias",), {"reduction": "none"}),
+        (CE, ("hidden",), {"grad_samples": 9}),
         (LOGPROBS, ("hidden",), {"ids": token_ids((150,), 3, 400), "support": token_ids((150,), 5, 400)}),
         (LOGPROBS, None, {"top_k": 2, "temperature": tensor([0.5]), "low_rank": (randn(150, 3), randn(400, 3))}),
         ("linear_jsd", None, {}),

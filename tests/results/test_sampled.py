@@ -22,6 +22,7 @@ from harness import (
     randn,
     relative_error,
     same_bits,
+    tensor,
     token_ids,
 )
 
@@ -124,24 +125,38 @@ def test_both_backends_draw_the_same_sample_however_the_product_is_cut(train):
     )
 
 
-@pytest.mark.parametrize("steps", [6, 10], ids=["counted", "previewed"])
-def test_a_tile_that_would_keep_most_columns_gets_the_exact_product(steps):
+@pytest.mark.parametrize(("steps", "share"), [(6, 0.7), (10, 0.47)], ids=["counted", "previewed"])
+def test_a_tile_that_would_keep_most_columns_gets_the_exact_product(steps, share):
     sampling = pytest.importorskip("loss_head._triton.sampling")
     vocab = steps * sampling._SEGMENTS.value * sampling._STEP.value
-    inputs, samples = language_head(256, 16, vocab, FP32), int(0.7 * vocab / math.sqrt(128))
-    inputs["hidden"].data[:128] = 0  # These rows would keep 70% of the columns.
+    inputs, samples = language_head(256, 16, vocab, FP32), int(share * vocab / math.sqrt(128))
+    inputs["hidden"].data[:128], inputs["labels"][:128] = 0, 0  # These rows would keep that share of the columns.
     exact, sampled = (hidden_gradient(inputs, grad_samples=count, backend="triton") for count in (None, samples))
     assert relative_error(sampled[:128], exact[:128].double()) < 1e-5
     assert relative_error(sampled[128:], exact[128:].double()) > 1e-3
 
 
 @either_head
-def test_the_target_is_exact_and_a_confident_token_keeps_its_precision(backend, train):
+def test_a_confident_token_keeps_its_precision(backend, train):
     inputs = language_head(8, 32, 600, FP32, train=train)
     targets = inputs["weight"].detach()[inputs["labels"]]
     inputs["hidden"].data += 30 * targets / targets.square().sum(1, keepdim=True)
     exact, sampled = (hidden_gradient(inputs, grad_samples=count, backend=backend) for count in (None, 300))
     assert 0 < max(map(relative_error, sampled, exact.double())) < 0.2
+
+
+@either_head
+def test_a_saturated_label_is_always_kept(backend, train):
+    """The label's entry is a five-thousandth of its row's size, and it alone reaches the second feature."""
+    inputs = {
+        "labels": tensor([0]),
+        "hidden": tensor([[1.0, 0]]).requires_grad_(),
+        "weight": tensor([[150.0, 1], [25, 0], [0, 0]]).requires_grad_(train is None),
+    }
+    exact = hidden_gradient(inputs, softcap=30.0, backend=backend)[0, 1]
+    assert exact != 0
+    for _ in range(3):
+        assert hidden_gradient(inputs, softcap=30.0, grad_samples=1, backend=backend)[0, 1] == exact
 
 
 def test_a_confident_id_keeps_its_precision(backend):

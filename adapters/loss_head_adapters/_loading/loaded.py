@@ -43,7 +43,7 @@ class Kernels:
         if not self._takes_samples and "grad_samples" in options:
             options = dict(options)
             if options.pop("grad_samples") is not None:
-                self._owner._lacks("grad_samples", "the exact gradient")
+                self._owner._lacks("grad_samples", "the exact gradient", "which is slower")
         if self._takes_top_k:
             return options
         if (feature := newer_feature(args, options, labels_at)) is not None:
@@ -182,11 +182,11 @@ class Loaded:
     def _too_old(self, feature: str) -> str:
         return f"the kernels of revision {self.revision} are too old for {feature}"
 
-    def _lacks(self, option: str, substitute: str = "the default plan") -> None:
+    def _lacks(self, option: str, substitute: str = "the default plan", how: str = "with the same results") -> None:
         why = self._too_old(option)
         if self._strict:
             raise LoadError(f"{why}. strict=True does not allow {substitute} in its place")
-        warn_of_fallback(f"loss-head is using {substitute}, with the same results: {why}")
+        warn_of_fallback(f"loss-head is using {substitute}, {how}: {why}")
 
     def _fall_back(self, fault: str | None) -> None:
         if fault is None:

@@ -214,7 +214,7 @@ class Backend(Protocol):
         Each tile of TILE_ROWS rows keeps column j with the probability `q = min(1, ‖rates * a[:, j]‖)`, and divides it
         by q. A column with q < 1 adds under `a[i, j]² ‖b[j]‖² / q` to the variance of row i, and q is at least
         `rates[i] * |a[i, j]|`. So that variance is at most `Σ_j |a[i, j]| ‖b[j]‖² / rates[i]`.
-        A tile that would keep most of its columns may get the exact product.
+        Its rows' targets have q = 1. A tile that would keep most of its columns may get the exact product.
         """
 
     def skips_rows(self, weight: Tensor, out: Tensor | None, rows: int, cols: int, add: bool) -> bool:

@@ -169,7 +169,12 @@ class Sample(NamedTuple):
     """How the columns of a block of dZ are to be sampled."""
 
     rates: Tensor  # [rows], FP32: `grad_samples` over the row's size; 0 in a row that may hold anything
+    targets: Tensor  # [rows], int32 columns of the whole head, which are always kept
     seed: Tensor
     first_row: int  # This is a multiple of TILE_ROWS.
     first_col: int  # The block's first column has this number in the whole head.
     scratch: int  # A backend may hold this many bytes.
+
+    def of(self, rows: slice, cols: slice) -> Sample:
+        firsts = self.first_row + rows.start, self.first_col + cols.start
+        return Sample(self.rates[rows], self.targets[rows], self.seed, *firsts, self.scratch)

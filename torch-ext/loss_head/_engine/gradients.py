@@ -33,9 +33,8 @@ class GradientSums:
     def add(self, block: GradientBlock, is_last: bool) -> None:
         self.head.add_hidden(block, is_last)
         if self._low_rank is not None:
-            self._low_rank.add_hidden(
-                block._replace(sample=None), is_last
-            )  # So thin a product gains nothing by sampling.
+            # So thin a product would gain nothing by sampling.
+            self._low_rank.add_hidden(block._replace(sample=None), is_last)
             self._low_rank.add_weight(block)
         if self._call.options.bias_grad:  # dbias is dW for hidden states of 1.
             factor = fp16_unit(block.scale.abs().max()) if block.values.dtype == torch.float16 else None

@@ -43,6 +43,5 @@ def sampling_rates(call: Call, rows: slice, terms: Terms | None, scale: Tensor |
 def sample_of(call: Call, rows: slice, cols: slice, rates: Tensor) -> Sample:
     """`rates` are those of the block's rows."""
     assert call.inputs.seed is not None
-    return Sample(
-        rates, call.inputs.seed, rows.start, call.shard.first + cols.start, sample_bytes(call.options, call.plan)
-    )
+    first_col, scratch = call.shard.first + cols.start, sample_bytes(call.options, call.plan)
+    return Sample(rates, call.tokens.targets[rows], call.inputs.seed, rows.start, first_col, scratch)

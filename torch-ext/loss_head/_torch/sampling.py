@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -22,26 +23,27 @@ def _mix(bits: Tensor) -> Tensor:
     return bits
 
 
-def _sampled(values: Tensor, rates: Tensor, seed: Tensor, first_row: int, first_col: int) -> Tensor:
-    (rows, cols), tiles = values.shape, round_up(len(values), TILE_ROWS) // TILE_ROWS
-    padded = rates.new_zeros(tiles * TILE_ROWS, cols)
-    padded[:rows].copy_(values).masked_fill_(rates[:, None] == 0, 0)
-    by_tile, rates = padded.view(tiles, TILE_ROWS, cols), torch.nn.functional.pad(rates, (0, -rows % TILE_ROWS))
-    norms = torch.linalg.vector_norm(by_tile * rates.view(tiles, TILE_ROWS, 1), dim=1)
-    chances = torch.where(norms < 1, (norms * LEVELS).ceil_() / LEVELS, 1)  # A NaN is kept, so that it shows in dX.
+def _sampled(values: Tensor, sample: Sample) -> Tensor:
+    (rows, cols), rates, device = values.shape, sample.rates[:, None], values.device
+    tiles, columns = math.ceil(rows / TILE_ROWS), torch.arange(sample.first_col, sample.first_col + cols, device=device)
+    padded, shares = rates.new_zeros(2, tiles * TILE_ROWS, cols)
+    padded[:rows].copy_(values).masked_fill_(rates == 0, 0)
+    torch.mul(padded[:rows], rates, out=shares[:rows]).masked_fill_(
+        (sample.targets[:, None] == columns) & (rates != 0), 1
+    )
+    norms = torch.linalg.vector_norm(shares.view(tiles, TILE_ROWS, cols), dim=1)
+    chances = torch.where(norms < 1, (norms * LEVELS).ceil_() / LEVELS, 1)  # A NaN is kept, and so shows in dX.
 
-    keys = _mix(seed + first_row // TILE_ROWS + torch.arange(tiles, device=values.device))
-    columns = torch.arange(first_col, first_col + cols, device=values.device)
+    keys = _mix(sample.seed + sample.first_row // TILE_ROWS + torch.arange(tiles, device=device))
     numbers = _mix(_mix(columns) ^ keys[:, None]) // (SEEDS // LEVELS)
-    by_tile *= torch.where(numbers < chances * LEVELS, 1 / chances, 0)[:, None]
+    padded.view(tiles, TILE_ROWS, cols).mul_(torch.where(numbers < chances * LEVELS, 1 / chances, 0)[:, None])
     return padded[:rows].to(values.dtype)
 
 
 def multiply_sampled(
     out: Tensor, a: Tensor, b: Tensor, sample: Sample, add: bool = False, factor: Tensor | None = None
 ) -> None:
-    heights, widths = slab_spans(a.shape[0], a.shape[1], sample.scratch, a.device)
-    for rows, cols in itertools.product(spans(len(a), round_up(heights[0].stop, TILE_ROWS)), widths):
-        firsts = sample.first_row + rows.start, sample.first_col + cols.start
-        values = _sampled(a[rows, cols], sample.rates[rows], sample.seed, *firsts)
+    heights, widths = slab_spans(round_up(len(a), TILE_ROWS), a.shape[1], sample.scratch, a.device)
+    for rows, cols in itertools.product(spans(len(a), heights[0].stop // TILE_ROWS * TILE_ROWS), widths):
+        values = _sampled(a[rows, cols], sample.of(rows, cols))
         matmul(out[rows], values, b[cols], add=add or cols.start > 0, factor=None if factor is None else factor[rows])

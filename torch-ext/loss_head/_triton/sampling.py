@@ -65,22 +65,25 @@ def _one_per_thread(sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read(rows: tl.tensor, rate: tl.tensor, columns: tl.tensor, cols: tl.tensor) -> tl.tuple:
+def _read(rows: tl.tensor, rate: tl.tensor, target: tl.tensor, columns: tl.tensor, cols: tl.tensor) -> tl.tuple:
     """Returns these columns of a tile, and the chance that each is kept."""
     # Reading into the rows' padding keeps the loads wide.
     readable = (rate != 0) & (columns[None, :] < tl.cdiv(cols, 8) * 8)
     values = tl.load(rows + columns[None, :], readable, 0.0).to(tl.float32)
-    shares = values * rate
+    shares = tl.where(target == columns[None, :], 1.0, values * rate)
     norms = tl.sqrt(_one_per_thread(tl.sum(shares * shares, 0)))
     chances = tl.where(norms < 1, tl.ceil(norms * _LEVELS) * (1 / _LEVELS), 1.0)  # A NaN is kept, and so shows in dX.
     return values, tl.where(columns < cols, chances, 0.0)
 
 
-@triton.jit(do_not_specialize=["rates", "seed", "rows", "cols", "first_row", "first_col", "limit", "capacity"])
+@triton.jit(
+    do_not_specialize=["rates", "targets", "seed", "rows", "cols", "first_row", "first_col", "limit", "capacity"]
+)
 def draw_kernel(
     gradient: tl.tensor,
     pitch: tl.int32,
     rates: tl.tensor,
+    targets: tl.tensor,
     seed: tl.tensor,
     packed: tl.tuple,
     rows: tl.int32,
@@ -94,12 +97,13 @@ def draw_kernel(
     lanes, first, stride = tl.arange(0, _TILE_ROWS), segment * _STEP, _SEGMENTS * _STEP
     numbers = tile * _TILE_ROWS + lanes
     rate = tl.load(rates + numbers, numbers < rows, 0.0)[:, None]
+    target = tl.where(rate != 0, tl.load(targets + numbers, numbers < rows, -1)[:, None] - first_col, -1)
     gradient += numbers.to(tl.int64)[:, None] * pitch
 
     # A few steps from across the segment show a flat softmax, so that it costs no pass over the block.
     excess = tl.zeros((_STEP,), tl.float32)
     for start in range(first + stride * (_PREVIEW_STEPS // 2), cols, stride * _PREVIEW_STEPS):
-        excess += _read(gradient, rate, start + tl.arange(0, _STEP), cols)[1] - _FLAT_SHARE
+        excess += _read(gradient, rate, target, start + tl.arange(0, _STEP), cols)[1] - _FLAT_SHARE
     is_flat = tl.sum(excess) > 0
 
     key = _mix(tl.load(seed) + first_row // _TILE_ROWS + tile)
@@ -107,7 +111,7 @@ def draw_kernel(
     count, expected = 0, tl.zeros((_STEP,), tl.float32)
     for start in range(first, tl.where(is_flat, 0, cols), stride):
         columns = start + tl.arange(0, _STEP)
-        values, chances = _read(gradient, rate, columns, cols)
+        values, chances = _read(gradient, rate, target, columns, cols)
         is_kept = (_mix(_mix(first_col + columns) ^ key) // (_SEEDS // _LEVELS)).to(tl.float32) < chances * _LEVELS
         ranks = count + tl.cumsum(is_kept.to(tl.int32), 0) - 1
         places, fits = first_place + ranks * _SEGMENTS, is_kept & (ranks < capacity)
@@ -200,17 +204,24 @@ def _packed_bytes(cols: int, itemsize: int) -> int:
 def multiply_sampled(
     out: Tensor, a: Tensor, b: Tensor, sample: Sample, add: bool = False, factor: Tensor | None = None
 ) -> None:
-    (tokens, vocab), cols = a.shape, round_up(a.shape[1], TILE_COLS)
-    while cols > _SEGMENTS.value * _STEP.value and _packed_bytes(cols, a.itemsize) > sample.scratch:
+    """Where the scratch is too small, this cuts the rows while they still fill the GPU twice, and then the columns.
+
+    A cut through the columns costs another pass over `out`.
+    """
+    (tokens, vocab), cols, tile = a.shape, round_up(a.shape[1], TILE_COLS), tiles.sampled_tile(b, out)
+    filling = math.ceil(2 * tiles.processor(a.device).multiprocessors / math.ceil(b.shape[1] / tile.cols))
+    least_tiles = min(math.ceil(tokens / TILE_ROWS), filling)
+    while cols > _SEGMENTS.value * _STEP.value and least_tiles * _packed_bytes(cols, a.itemsize) > sample.scratch:
         cols = round_up(cols // 2, TILE_COLS)
     height = even_rows(tokens, sample.scratch // _packed_bytes(cols, a.itemsize) * TILE_ROWS)
     for rows, span in itertools.product(spans(tokens, height), spans(vocab, cols)):
-        firsts = {"first_row": sample.first_row + rows.start, "first_col": sample.first_col + span.start}
-        part, own_factor = sample._replace(rates=sample.rates[rows], **firsts), None if factor is None else factor[rows]
-        _multiply_part(out[rows], a[rows, span], b[span], part, add or span.start > 0, own_factor)
+        operands, own_factor = (out[rows], a[rows, span], b[span]), None if factor is None else factor[rows]
+        _multiply_part(tile, *operands, sample.of(rows, span), add or span.start > 0, own_factor)
 
 
-def _multiply_part(out: Tensor, a: Tensor, b: Tensor, sample: Sample, add: bool, factor: Tensor | None) -> None:
+def _multiply_part(
+    tile: tiles.Tile, out: Tensor, a: Tensor, b: Tensor, sample: Sample, add: bool, factor: Tensor | None
+) -> None:
     (rows, cols), width, (limit, capacity) = a.shape, b.shape[1], _room(a.shape[1])
     row_tiles, places = math.ceil(rows / TILE_ROWS), capacity * _SEGMENTS.value
     packed = _Packed(
@@ -218,12 +229,12 @@ def _multiply_part(out: Tensor, a: Tensor, b: Tensor, sample: Sample, add: bool,
         a.new_empty(row_tiles, places, dtype=torch.int32),
         a.new_empty(row_tiles, _SEGMENTS.value, dtype=torch.int32),
     )
-    tile, operands, strides = product_operands(tiles.sampled_tile(b, out), out, a, b)
+    tile, operands, strides = product_operands(tile, out, a, b)
     launch(
         draw_kernel,
         row_tiles * _SEGMENTS.value,
-        *(a, a.stride(0), sample.rates, sample.seed, packed, rows, cols, sample.first_row, sample.first_col),
-        *(limit, capacity),
+        *(a, a.stride(0), sample.rates, sample.targets, sample.seed, packed, rows, cols),
+        *(sample.first_row, sample.first_col, limit, capacity),
         num_warps=4,
         num_stages=1,
     )
