@@ -21,7 +21,7 @@ LAYERS = {
         {"__init__", "__main__"},
         {"_cli"},
         {"_run"},
-        {"_trl"},
+        {"_trl", "_verl", "_torchtitan"},
         {"_transformers", "_megatron"},
         {"_compiling", "_idle"},
         {"_patch"},
