@@ -19,11 +19,11 @@ LAYERS = {
     ],
     "adapters/loss_head_adapters": [
         {"__init__", "__main__"},
-        {"_cli"},
+        {"_cli", "torchtitan", "verl"},
         {"_run"},
         {"_trl", "_verl", "_torchtitan"},
         {"_transformers", "_megatron"},
-        {"_compiling", "_idle"},
+        {"_compiling", "_idle", "_seams"},
         {"_patch"},
         {"_loading"},
         {"_warmup"},

@@ -12,12 +12,12 @@ from transformers import Trainer
 from .. import _idle
 from .._compiling import eager_unless_fullgraph
 from .._patch import Patch, replace
+from .._seams import Seam, first_difference
 from .._transformers.patch import ModelPatch, _wanting_logits
 from .._transformers.trainer import wrap_steps
 from .adapted_heads import adopting, adopting_at_start
 from .heads import Heads
 from .releases import Release
-from .seams import Seam, first_difference
 from .trainers import SFT, LogitReader
 
 _LINEAR_HEADS = (Heads.logprobs, Heads.chunked_loss, Heads.divergence, Heads.divergence_loss)

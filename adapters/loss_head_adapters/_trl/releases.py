@@ -7,9 +7,9 @@ import re
 from typing import NamedTuple
 
 from .._common.errors import LoadError, describe
+from .._seams import Seam, first_difference
 from . import trainers
 from .heads import Heads
-from .seams import Seam, first_difference
 
 KNOWN = "0.24 to 1.14 and 1.17.1 to 1.20"
 _RANGES = (((0, 24), (1, 15)), ((1, 17, 1), (1, 21)))  # Each is from a known release up to the first unknown one.

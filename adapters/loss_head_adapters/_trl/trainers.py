@@ -15,6 +15,7 @@ from torch import nn
 from transformers.trainer_pt_utils import LabelSmoother
 
 from .._patch import Patch
+from .._seams import Seam
 from .._transformers.lazy_logits import Operations
 from .._transformers.models import language_model
 from .._transformers.patch import _wanting_logits
@@ -22,7 +23,6 @@ from .._transformers.smoothing import with_smoothing_served
 from .._transformers.stand_ins import stand_in_logits, with_readable_outputs
 from .._transformers.trainer import ASKED
 from . import logit_calls
-from .seams import Seam
 
 _Stock = Callable[..., Any]
 

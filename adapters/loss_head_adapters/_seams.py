@@ -1,4 +1,4 @@
-"""A seam is a function of TRL's that we replace or call. This file checks that one is as we know it."""
+"""A seam is another library's function that we replace or call. This file checks that one is as we know it."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .._common.errors import describe
-from .._patch import stock
+from ._common.errors import describe
+from ._patch import stock
 
 
 class Seam(NamedTuple):
     module: str
     path: str
-    # Our replacement, or None if we only call it. It takes one argument of ours, TRL's function, and its arguments.
+    # Our replacement, or None if we only call it. It takes one argument of ours, their function and its arguments.
     ours: Callable[..., Any] | None
-    caller: str | None = None  # A function of TRL's that must use this name, or replacing it has no effect.
+    caller: str | None = None  # A function of theirs that must use this name, or replacing it has no effect.
     uses: tuple[str, ...] = ()  # The names that this function must mention, because we rely on what it does with them.
 
     def owner_and_name(self) -> tuple[Any, str]:
@@ -27,7 +27,7 @@ class Seam(NamedTuple):
 
 
 def first_difference(seams: Iterable[Seam]) -> str | None:
-    """Says how the installed TRL differs from these seams, or returns None."""
+    """Says how the installed library differs from these seams, or returns None."""
     try:
         return next(filter(None, map(_difference, seams)), None)
     except (ImportError, AttributeError, RuntimeError) as error:  # TRL's lazy imports raise the last.
