@@ -1,4 +1,4 @@
-"""Loads loss-head's kernels so that a trainer always starts, and puts them into TRL, transformers and Megatron."""
+"""Loads loss-head's kernels so that a trainer always starts, and puts them into the libraries that train models."""
 
 import sys as _sys
 
@@ -8,8 +8,10 @@ from ._loading.loaded import Loaded
 from ._megatron import megatron_output_processor, patch_megatron
 from ._megatron.heads import OutputProcessor as _OutputProcessor
 from ._patch import Patch
+from ._torchtitan import patch_torchtitan
 from ._transformers import ModelPatch, patch_transformers, score
 from ._trl import patch_trl
+from ._verl import patch_verl
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,8 +23,10 @@ __all__ = [
     "load",
     "megatron_output_processor",
     "patch_megatron",
+    "patch_torchtitan",
     "patch_transformers",
     "patch_trl",
+    "patch_verl",
     "score",
 ]
 

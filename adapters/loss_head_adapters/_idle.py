@@ -67,12 +67,12 @@ def _on_step_end(theirs: Any, handler: Any, args: Any, state: Any, control: Any,
     if (declined_before := _first_steps.pop(handler, None)) is not None:
         _checked[handler] = state
         patches = [patch for patch in declined_before if patch._active]
-        if not any(patch._served_gradient or _has_warned(patch, declined_before[patch]) for patch in patches):
+        if not any(patch._served_gradient or has_warned(patch, declined_before[patch]) for patch in patches):
             _report(patches, calling_trainer(inspect.currentframe()))
     return theirs(handler, args, state, control, **kwargs)
 
 
-def _has_warned(patch: Patch, declined_before: dict[str, int]) -> bool:
+def has_warned(patch: Patch, declined_before: dict[str, int]) -> bool:
     """Returns whether the patch has declined a call of this step for a reason that it has warned of already."""
     return any(
         count > declined_before.get(why, 0) and why in patch._warned for why, count in patch.stats.declined.items()
