@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .. import _megatron, _trl
+from .. import _megatron, _torchtitan, _trl
 from .._common.errors import describe
-from . import megatron, trainers
+from . import megatron, torchtitan, trainers
 from .patcher import Patcher
 
 
@@ -49,6 +49,9 @@ LIBRARIES = (
         "trl", "patch_trl", _trl.release_fault, "transformers.trainer", trainers.hook_construction, _trl.served_trainers
     ),
     Library("megatron-core", "patch_megatron", _megatron.release_fault, _LANGUAGE_MODULE, megatron.hook_models),
+    Library(
+        "torchtitan", "patch_torchtitan", _torchtitan.release_fault, "torchtitan.trainer", torchtitan.hook_trainers
+    ),
 )
 _patchers: list[Patcher] = []
 

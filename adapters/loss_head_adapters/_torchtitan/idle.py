@@ -1,0 +1,68 @@
+"""Reports a torchtitan Trainer whose first step took no gradient from the kernels.
+
+Later steps are not checked, because they may replay a CUDA graph, which runs none of our Python.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .._common.errors import LoadError, warn_of_fallback
+from .._patch import Patch, SharedReplacements
+
+patches: list[Patch] = []
+_checked: weakref.WeakSet[Any] = weakref.WeakSet()
+_steps = SharedReplacements()
+
+
+def watch(patch: Patch) -> None:
+    """Checks the next step of every Trainer, and the first of each later one, until `patch` is undone."""
+    from torchtitan.trainer import Trainer
+
+    patches.append(patch)
+    patch._cleanups.append(lambda: patches.remove(patch))
+    _checked.clear()
+    _steps.join(patch, [(Trainer, "train_step", functools.partial(train_step, patches))])
+
+
+def train_step(watched: list[Patch], theirs: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Replaces `Trainer.train_step`."""
+    if trainer in _checked:
+        return theirs(trainer, *args, **kwargs)
+    declined_before = {patch: dict(patch.stats.declined) for patch in watched}
+    for patch in watched:
+        patch._served_gradient = False
+    result = theirs(trainer, *args, **kwargs)
+    _checked.add(trainer)
+    # A call that was declined has had its warning. An earlier pipeline stage has no head, and nor has a diffusion model.
+    is_quiet = any(patch._served_gradient or patch.stats.declined != declined_before.get(patch) for patch in watched)
+    if watched and not is_quiet and any(getattr(part, "lm_head", None) is not None for part in trainer.model_parts):
+        _report(watched[-1], trainer)
+    return result
+
+
+def _report(patch: Patch, trainer: Any) -> None:
+    message = f"loss-head did not serve the loss in the first step of {type(trainer).__name__}: {_cause(trainer)}"
+    if patch._strict:
+        raise LoadError(f"{message}. strict=True does not allow the stock path")
+    patch._warned.add(message)
+    warn_of_fallback(message)
+
+
+def _cause(trainer: Any) -> str:
+    from torchtitan.components.loss import ChunkedLossWrapper
+
+    if not isinstance(trainer.loss_fn, ChunkedLossWrapper):
+        return not_chunked(type(trainer.loss_fn).__name__)
+    return (
+        "the step never reached the patched ChunkedLossWrapper.__call__. Other code overrides that method, the "
+        "override is another trainer's, or a CUDA graph was captured before the patch"
+    )
+
+
+def not_chunked(name: str) -> str:
+    """Says why a loss that gets the model's logits is not served, and what to do."""
+    return f"its loss is {name}, which gets logits. Only a ChunkedLossWrapper around CrossEntropyLoss is served"

@@ -1,0 +1,59 @@
+"""`patch_torchtitan`, and the handle that it shares with the override."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from .._common.errors import check_flags
+from .._patch import Patch, replace
+from . import idle
+from .head import Head, serve
+from .releases import check_release
+
+
+def patch_torchtitan(
+    repo_id: str | None = None,
+    *,
+    memory_budget: float | str | None = None,
+    skip_ignored: bool = False,
+    **load_options: Any,
+) -> Patch:
+    """Gives every `ChunkedLossWrapper` of torchtitan's this head, whether it is built already or not.
+
+    Args:
+        memory_budget: Bytes of scratch for each call of the head, or "auto", as in `linear_cross_entropy`.
+        skip_ignored: Ignored tokens cost no GEMM time, for one host sync in each call outside a CUDA graph.
+        load_options: `load`'s keywords. It also gets `repo_id`.
+
+    Raises:
+        LoadError: torchtitan is missing, or its methods differ from those we know. Nothing is patched then.
+    """
+    head = new_head(repo_id, memory_budget=memory_budget, skip_ignored=skip_ignored, **load_options)
+    from torchtitan.components.loss import ChunkedLossWrapper
+
+    patch = head.patch
+    patch._cleanups.append(
+        replace(ChunkedLossWrapper, "__call__", functools.partial(serve, head), lambda: patch._active)
+    )
+    return patch
+
+
+def new_head(
+    repo_id: str | None = None,
+    *,
+    memory_budget: float | str | None = None,
+    skip_ignored: bool = False,
+    **load_options: Any,
+) -> Head:
+    """Loads the kernels and starts the idle check, but changes no loss. It takes `patch_torchtitan`'s arguments."""
+    check_flags(skip_ignored=skip_ignored)
+    check_release()
+    patch = Patch(repo_id, memory_budget, load_options)
+    idle.watch(patch)
+    return Head(patch, skip_ignored)
+
+
+def active_patches() -> list[Patch]:
+    """Returns the handles of `patch_torchtitan` and of the override that are not undone."""
+    return list(idle.patches)
