@@ -78,6 +78,19 @@ def version():
     return tuple(map(int, __version__.split(".")[:2]))
 
 
+def hybrid_mtp_spec():
+    """Megatron's own spec for these heads names Transformer Engine's layers."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+    from megatron.core.transformer import multi_token_prediction as mtp
+    from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    norms = dict.fromkeys(("enorm", "hnorm", "layer_norm"), WrappedTorchNorm)
+    parts = mtp.MultiTokenPredictionLayerSubmodules(eh_proj=ColumnParallelLinear, **norms)
+    layers = [ModuleSpec(mtp.MultiTokenPredictionLayer, submodules=parts)]
+    return ModuleSpec(mtp.MultiTokenPredictionBlock, submodules=mtp.MultiTokenPredictionBlockSubmodules(layers))
+
+
 def hybrid_model(config, layer, **options):
     from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
     from megatron.core.models.hybrid.hybrid_model import HybridModel
@@ -85,29 +98,44 @@ def hybrid_model(config, layer, **options):
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
     norm = {"final_norm": WrappedTorchNorm} if version() >= (0, 21) else {}
-    spec = ModuleSpec(HybridStack, submodules=HybridStackSubmodules(attention_layer=layer, **norm))
+    depths = config.mtp_num_layers or 0
+    mtp = {"mtp_block_spec": hybrid_mtp_spec()} if depths else {}
+    spec = ModuleSpec(HybridStack, submodules=HybridStackSubmodules(attention_layer=layer, **norm, **mtp))
     with mock.patch("megatron.core.models.hybrid.hybrid_block.TENorm", WrappedTorchNorm):
-        return HybridModel(config, spec, VOCAB, LENGTH, hybrid_layer_pattern="*", **options)
+        return HybridModel(config, spec, VOCAB, LENGTH, hybrid_layer_pattern="*" + "/*" * depths, **options)
 
 
-def model(dtype=FP32, tied=False, hybrid=False, parallel_output=True, post_process=True, **settings):
+def configuration(dtype=FP32, **settings):
     start()
-    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.transformer import TransformerConfig
 
     sizes = {"num_layers": 1, "hidden_size": 32, "num_attention_heads": 4, "tensor_model_parallel_size": 2}
     precision = {"params_dtype": dtype, "bf16": dtype == BF16, "fp16": dtype == FP16, "init_method_std": 0.2}
     plain = {"use_cpu_initialization": True, "hidden_dropout": 0.0, "attention_dropout": 0.0}
-    config = TransformerConfig(**sizes, **precision, **plain, transformer_impl="local", **settings)
+    return TransformerConfig(**sizes | settings, **precision, **plain, transformer_impl="local")
+
+
+def gpt_model(config, attention=None, **options):
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+    layer, stage = gpt_layer_specs.get_gpt_layer_local_spec(), options.get("vp_stage")
+    if attention is not None:
+        layer.submodules.self_attention.submodules.core_attention = attention
+    if config.mtp_num_layers:
+        options["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, False, vp_stage=stage)
+    return GPTModel(config, layer, VOCAB, LENGTH, **options).to(DEVICE, config.params_dtype)
+
+
+def model(dtype=FP32, tied=False, hybrid=False, parallel_output=True, post_process=True, **settings):
+    config = configuration(dtype, **settings)
+    from megatron.core.models.gpt import gpt_layer_specs
+
     torch.manual_seed(0)
-    layer = gpt_layer_specs.get_gpt_layer_local_spec()
     options = {"share_embeddings_and_output_weights": tied, "parallel_output": parallel_output}
     options["post_process"] = post_process
     if hybrid:
-        return hybrid_model(config, layer, **options).to(DEVICE, dtype)
-    if config.mtp_num_layers:
-        options["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, use_transformer_engine=False)
-    return GPTModel(config, layer, VOCAB, LENGTH, **options).to(DEVICE, dtype)
+        return hybrid_model(config, gpt_layer_specs.get_gpt_layer_local_spec(), **options).to(DEVICE, dtype)
+    return gpt_model(config, **options)
 
 
 def wrapped(module, fp32_grads=True, overlap=False):
@@ -184,3 +212,33 @@ def watching(loaded):
     names = ("linear_logprobs", "token_logprobs")
     with mock.patch.multiple(kernels, **{name: watched(name, getattr(kernels, name)) for name in names}):
         yield calls
+
+
+@contextlib.contextmanager
+def counting_logits():
+    """Yields a list that gets an entry whenever one of Megatron's layers projects to the vocabulary."""
+    from megatron.core import parallel_state
+    from megatron.core.tensor_parallel import layers
+
+    made = []
+
+    def counted(real):
+        def linear(input, weight, *args, **kwargs):
+            if len(weight) * parallel_state.get_tensor_model_parallel_world_size() == VOCAB:
+                made.append(input.shape)
+            return real(input, weight, *args, **kwargs)
+
+        return functools.wraps(real)(linear)
+
+    names = ("linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight")
+    with mock.patch.multiple(layers, **{name: counted(getattr(layers, name)) for name in names}):
+        yield made
+
+
+def mtp_logs():
+    """Returns what multi-token prediction has logged since the last call."""
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+
+    logs = {name: value for name, value in MTPLossLoggingHelper.tracker.items() if torch.is_tensor(value)}
+    MTPLossLoggingHelper.tracker.clear()
+    return logs

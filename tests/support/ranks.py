@@ -49,10 +49,10 @@ def _serve(rank, store, pipe):
 
 
 class Ranks:
-    """A failure may leave a rank inside a collective, so all start again after one."""
+    """A failure may leave a rank inside a collective, so all start again after one. They get `variables` too."""
 
-    def __init__(self, new_folder):
-        self.new_folder, self.processes, self.pipes = new_folder, [], []
+    def __init__(self, new_folder, **variables):
+        self.new_folder, self.variables, self.processes, self.pipes = new_folder, variables, [], []
 
     def start(self):
         context, store = multiprocessing.get_context("spawn"), self.new_folder() / "store"
@@ -60,7 +60,8 @@ class Ranks:
             ours, theirs = context.Pipe()
             self.pipes.append(ours)
             self.processes.append(context.Process(target=_serve, args=(rank, store, theirs), daemon=True))
-            self.processes[-1].start()
+            with mock.patch.dict("os.environ", self.variables):
+                self.processes[-1].start()
             theirs.close()
 
     def close(self):
@@ -84,6 +85,16 @@ class Ranks:
             self.close()
             raise
         return [results[pipe] for pipe in pipes]
+
+
+@contextlib.contextmanager
+def on_the_cpu(ranks):
+    """Yields ranks that see no GPU, for code that sends tensors from rank to rank, which gloo does only on the CPU."""
+    if DEVICE.type == "cpu":
+        yield ranks
+        return
+    with contextlib.closing(Ranks(ranks.new_folder, CUDA_VISIBLE_DEVICES="")) as others:
+        yield others
 
 
 def own_part(name, value, rank, size, sequence_parallel):

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import math
-import warnings
 from unittest import mock
 
 import pytest
@@ -34,16 +33,15 @@ SETTINGS = {
     "fusion": (FUSION, {}, [ADDING]),
     "fusion, tied": (FUSION | {"tied": True}, {}, [ADDING]),
     "fusion, fp16": (FUSION | {"dtype": FP16}, {"loss_scale": 1024.0}, [ADDING]),
-    "fusion, bf16 main_grad": (FUSION | MTP | {"dtype": BF16}, {"fp32_grads": False}, [FROM_LOGITS, FUSED]),
+    "fusion, bf16 main_grad": (FUSION | MTP | {"dtype": BF16}, {"fp32_grads": False}, [FUSED] * 2),
     "overlap_param_gather": ({}, {"overlap": True}, [FUSED]),
     "fusion, overlap_grad_reduce": (FUSION, {"overlap": True}, [ADDING]),
+    "hybrid": ({"hybrid": True}, {}, [FUSED]),
     "MuP": (MUP, {}, [FUSED]),
-    "MTP": (MTP, {}, [FROM_LOGITS, FUSED]),
-    "MTP, fusion": (MTP | FUSION, {}, [FROM_LOGITS, ADDING]),
     "all at once": (
         MTP | FUSION | MUP | {"dtype": BF16, "tied": True, "sequence_parallel": True},
         {"overlap": True},
-        [FROM_LOGITS, ADDING],
+        [ADDING] * 2,
     ),
 }
 
@@ -84,18 +82,19 @@ def test_gathered_logits_are_not_taken_for_a_slice(ranks, flags):
     assert ranks.run(4, against_stock, {"parallel_output": False}, {}, flags, None, {})[0]
 
 
-def hybrid(group):
-    models.start()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        calls = against_stock(group, {"hybrid": True}, {})
-    return models.version(), calls, [str(w.message) for w in caught if w.category is FallbackWarning]
+def hybrid_with_a_hook_on_its_head(_):
+    """Before 0.21 such a model falls back, since it has no `output_processor`."""
+    model = models.model(hybrid=True)
+    model.output_layer.register_forward_hook(lambda *_: None)
+    is_old, message = models.version() < (0, 21), "which may need its logits"
+    report = pytest.warns(FallbackWarning, match=message) if is_old else pytest.raises(LoadError, match=message)
+    with patched() as patch, models.watching(patch.loaded) as calls, report:
+        model(**models.batch())
+    return calls == [FROM_LOGITS] * is_old
 
 
-def test_hybrid_models(ranks):
-    version, calls, fallbacks = ranks.run(4, hybrid)[0]
-    assert calls == [FUSED if version >= (0, 21) else FROM_LOGITS] * 2
-    assert ["HybridModel takes no output_processor" in text for text in fallbacks] == [True] * (version < (0, 21))
+def test_a_hybrid_model_that_cannot_be_served_says_why(ranks):
+    assert all(ranks.run(4, hybrid_with_a_hook_on_its_head))
 
 
 def wired_by_hand(_):
@@ -308,4 +307,4 @@ def test_kernels_from_the_hub(ranks, hub, tmp_path):
     ranks.close()  # The Hub's client reads its settings once, so the ranks start with them.
     with mock.patch.dict("os.environ", environment(tmp_path, HF_ENDPOINT=hub.url), clear=True):
         ranks.start()
-    assert ranks.run(4, from_the_hub, older) == [(("hub", commit), [FROM_LOGITS, ADDING] * 2)] * 4
+    assert ranks.run(4, from_the_hub, older) == [(("hub", commit), [ADDING] * 4)] * 4

@@ -130,10 +130,21 @@ def test_served_steps_and_models_without_a_head_do_not_warn(ranks):
 def hybrid(_):
     model = models.model(hybrid=True)
     with patched():
-        return models.version(), train(model, labelled), train(model, unlabelled)
+        return train(model, labelled), train(model, unlabelled)
+
+
+def test_a_hybrid_model_is_watched_too(ranks):
+    served, (message,) = ranks.run(4, hybrid)[0]
+    assert served == []
+    assert "HybridModel in an optimizer step: it is called without labels" in message
+
+
+def observed(_):
+    model = models.model()
+    with patched(True, False), mock.patch("loss_head_adapters._megatron.patch.logits_are_observed", return_value=True):
+        return train(model, labelled)
 
 
 def test_a_step_that_has_warned_of_its_cause_does_not_warn_again(ranks):
-    version, served, (message,) = ranks.run(4, hybrid)[0]
-    assert ["takes no output_processor" in text for text in served] == [True] * (version < (0, 21))
-    assert "HybridModel in an optimizer step: it is called without labels" in message
+    (message,) = ranks.run(4, observed)[0]
+    assert "an observer wants output_logits" in message

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,12 +21,18 @@ _WITHOUT_FUSION = "keep the logits: patch_megatron(fused_linear_cross_entropy=Fa
 _WITHOUT_US = "keep Megatron's own loss"
 
 
-def _losses(scores: Any) -> Tensor:
+def losses(scores: Any) -> Tensor:
     return (0.0 - scores.logprobs).transpose(0, 1).contiguous()
 
 
-def _sequence_first(labels: Tensor) -> Tensor:
+def sequence_first(labels: Tensor) -> Tensor:
     return labels.transpose(0, 1).clamp_min(_IGNORED)
+
+
+def refuse_faults(layer: Any, loss: Any, scale: Any) -> None:
+    """Raises if the fused head cannot replace this output layer and these two methods of its model."""
+    refuse(head_faults(layer, loss, scale), _WITHOUT_FUSION)
+    refuse(loss_faults(loss.__self__, loss.__func__), _WITHOUT_US)
 
 
 class _AddedToMainGrad(torch.autograd.Function):
@@ -52,12 +59,56 @@ class _AddedToMainGrad(torch.autograd.Function):
         return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
 
 
+class FusedHead:
+    """Runs the kernels in place of an output layer.
+
+    `remedy` says how to do without this head. `default_budget` applies where the patch has no `memory_budget`.
+    """
+
+    def __init__(self, patch: Patch, remedy: str, *, skip_ignored: bool, default_budget: float | None) -> None:
+        self._patch, self._count, self.remedy = patch, CallCounter(patch), remedy
+        self._skip_ignored, self._default_budget = skip_ignored, default_budget
+
+    def scores(self, layer: Any, hidden: Tensor, weight: Tensor | None, labels: Tensor, **options: Any) -> Any:
+        """Returns `linear_logprobs` of `layer(hidden, weight=weight)`. Like `hidden`, all is sequence first."""
+
+        def forward(hidden: Tensor, weight: Tensor | None = None) -> tuple[dict[str, Any], None]:
+            scores = self._project(layer, hidden, layer.weight if weight is None else weight, labels, options)
+            return dict(vars(scores)), None  # A sharder's hook finds the tensors in a dict.
+
+        # The kernels run as the layer's forward, because its hooks wait for the weight under `overlap_param_gather`.
+        with shadowed(layer, "forward", forward):
+            return SimpleNamespace(**layer(hidden, weight=weight)[0])
+
+    def _project(self, layer: Any, hidden: Tensor, weight: Any, labels: Tensor, options: dict[str, Any]) -> Any:
+        bias, buffer, budget = None if layer.skip_bias_add else layer.bias, None, self._patch._memory_budget
+        refuse(weight_faults(layer, hidden, weight, bias), self.remedy)
+        learns = weight.requires_grad and torch.is_grad_enabled()  # verl frees `main_grad` while it only evaluates.
+        if layer.gradient_accumulation_fusion and learns and hasattr(weight, "main_grad"):
+            buffer = weight.main_grad if weight.main_grad.dtype == torch.float32 else None
+            weight = _AddedToMainGrad.apply(weight)
+        scores = self._patch.loaded.kernels.linear_logprobs(
+            *(hidden, weight, self._count.served(labels)),
+            bias=bias,
+            ignore_index=_IGNORED,
+            memory_budget=self._default_budget if budget is None else budget,
+            skip_ignored=self._skip_ignored,
+            vocab_group=layer.tp_group,
+            sequence_parallel=bool(layer.sequence_parallel),
+            weight_grad=buffer,
+            **options,
+        )
+        self._count.await_gradient(scores.logprobs, scores.entropy, scores.id_logprobs)
+        return scores
+
+
 class OutputProcessor:
     """What Megatron's models take as `output_processor`."""
 
     def __init__(self, patch: Patch, skip_ignored: bool) -> None:
         self._patch, self._skip_ignored = patch, skip_ignored
-        self._count, self._run = CallCounter(patch), eager_unless_fullgraph(OutputProcessor._process)
+        self._head = FusedHead(patch, _WITHOUT_FUSION, skip_ignored=skip_ignored, default_budget=math.inf)
+        self._run = eager_unless_fullgraph(OutputProcessor._process)
         idle.patches.add(patch)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,38 +144,12 @@ class OutputProcessor:
     ) -> Tensor:
         if labels is None:
             raise ValueError("this output_processor returns a loss and needs labels, got None. For logits, pass none")
-        refuse(head_faults(output_layer, compute_language_model_loss, scale_logits), _WITHOUT_FUSION)
-        refuse(loss_faults(compute_language_model_loss.__self__, compute_language_model_loss.__func__), _WITHOUT_US)
+        refuse_faults(output_layer, compute_language_model_loss, scale_logits)
         scale = config.mup_output_mult if config.use_mup else 1.0
-
-        def forward(hidden: Tensor, weight: Tensor | None = None) -> tuple[Tensor, None]:
-            weight = output_layer.weight if weight is None else weight
-            return self._loss(output_layer, hidden, weight, labels, scale), None
-
-        # The kernels run as the layer's forward, because its hooks wait for the weight under `overlap_param_gather`.
-        with shadowed(output_layer, "forward", forward):
-            return output_layer(hidden_states, weight=output_weight)[0]
-
-    def _loss(self, layer: Any, hidden: Tensor, weight: Any, labels: Tensor, scale: float) -> Tensor:
-        bias, buffer, budget = None if layer.skip_bias_add else layer.bias, None, self._patch._memory_budget
-        refuse(weight_faults(layer, hidden, weight, bias), _WITHOUT_FUSION)
-        if layer.gradient_accumulation_fusion and weight.requires_grad and hasattr(weight, "main_grad"):
-            buffer = weight.main_grad if weight.main_grad.dtype == torch.float32 else None
-            weight = _AddedToMainGrad.apply(weight)
-        scores = self.loaded.kernels.linear_logprobs(
-            *(hidden, weight, self._count.served(_sequence_first(labels))),
-            bias=bias,
-            outputs=(),
-            logit_scale=scale,
-            ignore_index=_IGNORED,
-            memory_budget=math.inf if budget is None else budget,
-            skip_ignored=self._skip_ignored,
-            vocab_group=layer.tp_group,
-            sequence_parallel=bool(layer.sequence_parallel),
-            weight_grad=buffer,
+        labels = sequence_first(labels)
+        return losses(
+            self._head.scores(output_layer, hidden_states, output_weight, labels, outputs=(), logit_scale=scale)
         )
-        self._count.await_gradient(scores.logprobs)
-        return _losses(scores)
 
 
 def loss_from_logits(
@@ -144,11 +169,11 @@ def loss_from_logits(
     # Under `parallel_output=False` or `runtime_gather_output`, every rank has all the columns.
     whole = getattr(getattr(model, "output_layer", None), "output_size", getattr(model, "vocab_size", None))
     scores = patch.loaded.kernels.token_logprobs(
-        *(logits, count.served(_sequence_first(labels))),
+        *(logits, count.served(sequence_first(labels))),
         outputs=(),
         inplace_backward=True,
         ignore_index=_IGNORED,
         vocab_group=None if logits.shape[-1] == whole else model.tp_group,
     )
     count.await_gradient(scores.logprobs)
-    return (_losses(scores), None) if return_argmax else _losses(scores)
+    return (losses(scores), None) if return_argmax else losses(scores)

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .._common.errors import LoadError, warn_of_fallback
 from .._compiling import CallCounter, needs_whole_graph
 from .._patch import Patch, replace
-from .rules import language_module
+from .rules import is_deferred, language_module
 
 NO_LABELS, OWN_PROCESSOR = "the call has no labels", "the call has an output_processor of its own"
 _ADVICE = {
@@ -59,7 +59,7 @@ class IdleCheck:
         self._why_stock: str | None = None
 
     def _call(self, theirs: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_training() and _has_head(model):
+        if _is_training() and _has_head(model) and not is_deferred(model):  # `patch_verl` serves a deferred head.
             self._trained = type(model)
         return theirs(model, *args, **kwargs)
 

@@ -12,9 +12,18 @@ from typing import Any
 from .._common.errors import LoadError, check_flags, describe, warn_at_caller
 from .._compiling import CallCounter, constant_result, eager_unless_fullgraph
 from .._patch import Patch, replace
-from .heads import OutputProcessor, loss_from_logits
+from .deferred import acceptance_replacements, deferred_head
+from .heads import OutputProcessor, loss_from_logits, refuse_faults
 from .idle import NO_LABELS, OWN_PROCESSOR, IdleCheck
-from .rules import is_inference, language_module, logits_are_observed
+from .rules import (
+    is_deferred,
+    is_inference,
+    is_megatrons,
+    language_module,
+    logit_readers,
+    logits_are_observed,
+    model_faults,
+)
 
 _KNOWN = "0.18 to 0.21"
 _OLDEST, _FIRST_UNKNOWN = (0, 18), (0, 22)
@@ -34,7 +43,8 @@ def patch_megatron(
     """Gives Megatron-Core's models this head, whether they are built already or not.
 
     Args:
-        fused_linear_cross_entropy: Labelled forwards of GPTModel and HybridModel go from hidden states to the loss.
+        fused_linear_cross_entropy: Labelled forwards of GPTModel and HybridModel go from hidden states to the loss,
+            also in the heads of multi-token prediction.
         cross_entropy: The loss from logits, whichever implementation the config names, is `token_logprobs` in place.
         memory_budget: Bytes of scratch for each call of the fused head. The default is unlimited.
         skip_ignored: Tokens with a negative label cost no GEMM time, for one host sync in each forward.
@@ -49,8 +59,10 @@ def patch_megatron(
     count, processor = CallCounter(patch), OutputProcessor(patch, skip_ignored)
     fused = {gpt: "_postprocess", hybrid: "forward"} if fused_linear_cross_entropy else {}
     check = IdleCheck(patch, count, fused, cross_entropy)
-    hooked: Callable[..., Any] = functools.partial(_with_processor, check, processor)
+    hooked: Callable[..., Any] = functools.partial(_with_fused_head, check, count, processor)
     replacements = [(owner, name, hooked) for owner, name in fused.items()]
+    if fused:
+        replacements += acceptance_replacements()
     if cross_entropy:
         from_logits = functools.partial(eager_unless_fullgraph(loss_from_logits), patch, count)
         replacements.append((language_module(), "compute_language_model_loss", from_logits))
@@ -87,12 +99,16 @@ def _new_patch(
 ) -> Patch:
     check_flags(skip_ignored=skip_ignored)
     patch = Patch(repo_id, budget, load_options)
-    if "vocab_group" not in _signature(patch.loaded._found.module.linear_cross_entropy).parameters:
+    if not takes_vocab_group(patch):
         raise LoadError(
             f"Megatron needs kernels that take vocab_group, and the {patch.loaded.source} revision "
             f"{patch.loaded.revision} is older. Name a later revision, or make a new snapshot"
         )
     return patch
+
+
+def takes_vocab_group(patch: Patch) -> bool:
+    return "vocab_group" in _signature(patch.loaded._found.module.linear_cross_entropy).parameters
 
 
 _signature = functools.lru_cache(maxsize=64)(inspect.signature)
@@ -103,21 +119,31 @@ def _parameters(function: Any) -> tuple[str, ...]:
     return tuple(_signature(function).parameters)
 
 
-def _with_processor(check: IdleCheck, processor: OutputProcessor, theirs: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_fused_head(
+    check: IdleCheck, count: CallCounter, processor: OutputProcessor, theirs: Any, *args: Any, **kwargs: Any
+) -> Any:
     model, names = args[0], _parameters(theirs)
     if not model.post_process:  # An earlier pipeline stage has no head.
         return theirs(*args, **kwargs)
     given = dict(zip(names, args), **kwargs)
-    if isinstance(given.get("output_processor"), OutputProcessor):  # That processor counts the call.
+    if is_deferred(model) or isinstance(given.get("output_processor"), OutputProcessor):  # Their owner counts the call.
         check.reached(model, None)
         return theirs(*args, **kwargs)
     if (why := _why_stock(given)) is not None:
         check.reached(model, why)
         return theirs(*args, **kwargs)
-    if (why := _why_not_served(model, names)) is not None:
+    has_hook = "output_processor" in names
+    if (why := _why_not_served(model, theirs, has_hook)) is not None:
         check.reached(model, why, warn=True)
         return theirs(*args, **kwargs)
     check.reached(model, None)
+    # Megatron's hook does not cover the heads of multi-token prediction, and HybridModel has none before 0.21.
+    if model.config.mtp_num_layers or not has_hook:
+        refuse_faults(model.output_layer, model.compute_language_model_loss, model._scale_logits)
+        if (why := _why_not_deferred(model, theirs)) is None:
+            with deferred_head(model, processor._head):
+                return theirs(*args, **kwargs)
+        count.declined(f"the heads of multi-token prediction make logits, because {why}", warn=True)
     place = names.index("output_processor")
     if place < len(args):
         return theirs(*args[:place], processor, *args[place + 1 :], **kwargs)
@@ -133,12 +159,21 @@ def _why_stock(given: dict[str, Any]) -> str | None:
     return NO_LABELS if given.get("labels") is None else None
 
 
-def _why_not_served(model: Any, parameters: tuple[str, ...]) -> str | None:
+def _why_not_served(model: Any, method: Any, has_hook: bool) -> str | None:
     """Returns why a forward that is meant for the fused head must make logits, or None."""
-    if "output_processor" not in parameters:
-        return f"{type(model).__name__} takes no output_processor before Megatron-Core 0.21, or a wrapper hides it"
-    # An observer may run in only a few steps, far into a job, so we fall back instead of refusing.
-    return "an observer wants output_logits" if logits_are_observed() else None
+    if logits_are_observed():  # An observer may run in only a few steps, far into a job, so we do not refuse it.
+        return "an observer wants output_logits"
+    if has_hook:
+        return None
+    if (why := _why_not_deferred(model, method)) is None and (fault := next(model_faults(model), None)) is not None:
+        why = f"the fused head cannot serve {fault}"
+    return None if why is None else f"{type(model).__name__} takes no output_processor here, and {why}"
+
+
+def _why_not_deferred(model: Any, method: Any) -> str | None:
+    if not is_megatrons(method):
+        return "other code, which may read logits, has wrapped or replaced the model's method"
+    return next(logit_readers(model), None)
 
 
 def release_fault() -> str | None:

@@ -38,12 +38,12 @@ def _has_observers() -> bool:
     return "megatron.core.tensor_observation" in sys.modules  # This module exists from 0.20 on.
 
 
-def logits_are_observed() -> bool:
+def logits_are_observed(kind: str = "output_logits") -> bool:
     if not _has_observers():
         return False
     from megatron.core.tensor_observation import is_observing_tensor
 
-    return is_observing_tensor("output_logits")
+    return is_observing_tensor(kind)
 
 
 def refuse(faults: Iterator[str], otherwise: str) -> None:
@@ -52,7 +52,7 @@ def refuse(faults: Iterator[str], otherwise: str) -> None:
 
 
 @constant_result
-def _is_megatrons(function: Any) -> bool:
+def is_megatrons(function: Any) -> bool:
     """Looks at the function's globals, because `functools.wraps` copies `__module__` to a foreign wrapper."""
     return getattr(stock(function), "__globals__", {}).get("__name__", "").startswith("megatron.core.")
 
@@ -63,7 +63,7 @@ def _is_stock(method: Any, owner: type, name: str) -> bool:
 
 @constant_result
 def _is_same_stock(function: Any, expected: Any) -> bool:
-    return stock(function) is stock(expected) and _is_megatrons(function)
+    return stock(function) is stock(expected) and is_megatrons(function)
 
 
 def loss_faults(model: Any, method: Any) -> Iterator[str]:
@@ -71,7 +71,7 @@ def loss_faults(model: Any, method: Any) -> Iterator[str]:
 
     `method` is the `compute_language_model_loss` that they would replace.
     """
-    if not _is_megatrons(method):
+    if not is_megatrons(method):
         yield "a compute_language_model_loss that has been replaced"
     for setting in ("batch_invariant_mode", "cross_entropy_mxfp8_grad"):
         if getattr(model.config, setting, False):
@@ -89,7 +89,7 @@ def loss_faults(model: Any, method: Any) -> Iterator[str]:
         if loss.keywords.get("label_smoothing"):
             yield "a vocab_parallel_cross_entropy with label_smoothing"
         loss = loss.func
-    if not _is_megatrons(loss):
+    if not is_megatrons(loss):
         yield f"a vocab_parallel_cross_entropy that has been replaced, by {loss!r}"
 
 
@@ -119,7 +119,26 @@ def head_faults(layer: Any, loss: Any, scale: Any) -> Iterator[str]:
             yield f"the output_layer's hook {getattr(hook, '__qualname__', repr(hook))}, which may need its logits"
 
 
-def weight_faults(layer: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[str]:
+def logit_readers(model: Any) -> Iterator[str]:
+    """Yields the settings under which the model's own code reads logits for something other than a cross entropy."""
+    if model.config.config_logger_dir:
+        yield "config_logger_dir saves the logits"
+    if model.config.mtp_num_layers and model.training and getattr(model.config, "mtp_kl_loss_weight", 0) > 0:
+        yield "mtp_kl_loss_weight > 0 compares the logits of two heads"
+    if model.config.mtp_num_layers and logits_are_observed("mtp_logits"):
+        yield "an observer wants mtp_logits"
+
+
+def model_faults(model: Any) -> Iterator[str]:
+    """Yields every fault before the forward, for a caller that falls back. A weight that is not gathered yet is one."""
+    layer, loss = model.output_layer, model.compute_language_model_loss
+    yield from head_faults(layer, loss, model._scale_logits)
+    yield from loss_faults(model, loss.__func__)
+    weight = model.shared_embedding_or_output_weight() if model.share_embeddings_and_output_weights else layer.weight
+    yield from weight_faults(layer, None, weight, layer.bias)
+
+
+def weight_faults(layer: Any, hidden: Tensor | None, weight: Tensor, bias: Tensor | None) -> Iterator[str]:
     """Yields the reasons that can be checked only during the layer's call, when its weight has been gathered."""
     if (fault := operand_fault(hidden, weight, bias)) is not None:
         yield f"this output_layer: {fault}"
@@ -127,3 +146,8 @@ def weight_faults(layer: Any, hidden: Tensor, weight: Tensor, bias: Tensor | Non
         yield f"an output weight of {len(weight)} rows, where this rank's slice has {layer.output_size_per_partition}"
     if layer.gradient_accumulation_fusion and hasattr(weight, "__fsdp_param__"):
         yield "gradient_accumulation_fusion=True under Megatron-FSDP"
+
+
+def is_deferred(model: Any) -> bool:
+    """Returns whether the model is inside `deferred_head`. A module keeps its real layers in another dict."""
+    return vars(model).get("output_layer") is not None
