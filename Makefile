@@ -6,10 +6,14 @@ ARGS ?=
 RANKS ?= 2
 
 BIN := $(VENV)/bin
-TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node $(RANKS)
+ON_RANKS := -m torch.distributed.run --standalone --nproc-per-node $(RANKS)
+TORCHRUN := $(BIN)/python $(ON_RANKS)
+# verl needs an older transformers than the rest, and torchtitan a newer torch, so each has an environment of its own.
+VERL := $(VENV)-verl
+TITAN := $(VENV)-torchtitan
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil sft grpo megatron test test-megatron lint lint-publishing bench bench-sweep chart bench-steps bench-overlap bench-megatron build
+.PHONY: demo distil sft grpo megatron verl torchtitan test test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-overlap bench-megatron build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -26,6 +30,20 @@ test-megatron: $(call installed,test-megatron)
 
 bench-megatron: $(call installed,test-megatron)
 	$(TORCHRUN) benchmarks/tensor_parallel.py $(ARGS)
+
+# The two verl targets need Python 3.12.
+verl: $(VERL)/installed
+	$(VERL)/bin/python examples/verl_grpo.py $(ARGS)
+
+test-verl: $(VERL)/installed
+	$(VERL)/bin/python -m pytest --no-skips tests/trainers/test_verl*.py $(ARGS)
+
+# The two torchtitan targets need Python 3.11 or later.
+torchtitan: $(TITAN)/installed
+	$(TITAN)/bin/python $(ON_RANKS) examples/torchtitan_llama.py $(ARGS)
+
+test-torchtitan: $(TITAN)/installed
+	$(TITAN)/bin/python -m pytest --no-skips tests/trainers/test_torchtitan*.py $(ARGS)
 
 test: $(call installed,test) $(VENV)/earlier-trl $(VENV)/trl-0.24.0 $(VENV)/trl-1.14.1
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
@@ -58,8 +76,18 @@ bench-steps: $(call installed,bench)
 build:
 	$(PYTHON) tools/build_variants.py $(ARGS)
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(VERL)/bin/python $(TITAN)/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+# verl depends on more than its engines need, so the extra lists what they do.
+$(VERL)/installed: pyproject.toml | $(VERL)/bin/python
+	$(VERL)/bin/python -m pip install --quiet $(PINS) --editable '.[test-verl]'
+	$(VERL)/bin/python -m pip install --quiet --no-deps verl==0.9.1
+	touch $@
+
+$(TITAN)/installed: pyproject.toml | $(TITAN)/bin/python
+	$(TITAN)/bin/python -m pip install --quiet --editable '.[test-torchtitan]'
+	touch $@
 
 # A release that `patch_trl` must refuse.
 $(VENV)/earlier-trl: | $(BIN)/python

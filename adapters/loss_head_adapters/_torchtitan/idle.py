@@ -37,7 +37,7 @@ def train_step(watched: list[Patch], theirs: Callable[..., Any], trainer: Any, *
         patch._served_gradient = False
     result = theirs(trainer, *args, **kwargs)
     _checked.add(trainer)
-    # A call that was declined has had its warning. An earlier pipeline stage has no head, and nor has a diffusion model.
+    # A declined call has had its warning. An earlier pipeline stage has no head, and nor has a diffusion model.
     is_quiet = any(patch._served_gradient or patch.stats.declined != declined_before.get(patch) for patch in watched)
     if watched and not is_quiet and any(getattr(part, "lm_head", None) is not None for part in trainer.model_parts):
         _report(watched[-1], trainer)
