@@ -33,7 +33,7 @@ bench-megatron: $(call installed,test-megatron)
 
 # The two verl targets need Python 3.12.
 verl: $(VERL)/installed
-	$(VERL)/bin/python examples/verl_grpo.py $(ARGS)
+	$(VERL)/bin/python examples/verl_actor.py $(ARGS)
 
 test-verl: $(VERL)/installed
 	$(VERL)/bin/python -m pytest --no-skips tests/trainers/test_verl*.py $(ARGS)
