@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .. import _megatron, _torchtitan, _trl
+from .. import _megatron, _torchtitan, _trl, _verl
 from .._common.errors import describe
-from . import megatron, torchtitan, trainers
+from . import megatron, torchtitan, trainers, verl
 from .patcher import Patcher
 
 
@@ -52,6 +52,7 @@ LIBRARIES = (
     Library(
         "torchtitan", "patch_torchtitan", _torchtitan.release_fault, "torchtitan.trainer", torchtitan.hook_trainers
     ),
+    Library("verl", "patch_verl", _verl.release_fault, "verl", verl.hook_engines),
 )
 _patchers: list[Patcher] = []
 

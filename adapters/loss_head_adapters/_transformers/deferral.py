@@ -77,6 +77,11 @@ class Deferral:
         return Deferral._swap(model, patch, _loss_fault(model) if has_labels else None, lasts=True)
 
     @staticmethod
+    def begin_unlabelled(model: Any, patch: Patch, lasts: bool) -> Deferral | None:
+        """Does the same for a forward that takes no loss. Only if `lasts` can its logits be used after it."""
+        return Deferral._swap(model, patch, None, lasts)
+
+    @staticmethod
     def _swap(model: Any, patch: Patch, fault: str | None, lasts: bool) -> Deferral | None:
         with _swapping:
             module = model.get_output_embeddings()

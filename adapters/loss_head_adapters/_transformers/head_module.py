@@ -18,7 +18,7 @@ from .._common.operands import hooks_on_outputs, operand_fault
 from .._patch import Patch, shadowed
 from .anchors import anchor_of
 from .head_operands import Operands, lasting_operands
-from .peft_heads import Layers, forward_slot, with_lora, with_tokens
+from .peft_heads import Layers, forward_slot, with_lora, with_tokens, without_fsdp
 
 # Hooks from these modules only gather and release parameters, or pause offloading. They do not read the head's output.
 _HARMLESS = (
@@ -157,7 +157,7 @@ class HeadModule:
 
         forwards: dict[nn.Module, Callable[..., Tensor]] = dict.fromkeys(self._layers.linears, linear)
         for layer, name in self._layers.loras:
-            forwards[layer.lora_B[name]] = functools.partial(lora_b, layer.scaling[name])
+            forwards[without_fsdp(layer.lora_B[name])] = functools.partial(lora_b, layer.scaling[name])
         for layer, names in self._layers.tokens:
             forwards[layer] = functools.partial(tokens, names)
         output = self._call_with(forwards, hidden)

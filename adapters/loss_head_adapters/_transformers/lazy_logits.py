@@ -162,11 +162,17 @@ class Projection:
         if self.operands is not None:
             self.scored, self.last_loss = True, (target, compute(self.operands))
             return self.last_loss[1].loss
+        if (loss := self.as_head(lambda operands: compute(operands).loss)) is None:
+            return functional.cross_entropy(real(logits), target.to(real(logits).device), **options)
+        return loss
+
+    def as_head(self, compute: Callable[[Operands], Tensor]) -> Tensor | None:
+        """Runs `compute` as the head's forward. Returns None if that call has had to make the real logits instead."""
         with self._modes.restored():
-            call = self._head.loss(self.hidden, lambda operands: compute(operands).loss)
+            call = self._head.loss(self.hidden, compute)
         if isinstance(call, Declined):
             self.make_real(*call)
-            return functional.cross_entropy(real(logits), target.to(real(logits).device), **options)
+            return None
         self.scored, self.reached = True, (call.linear, call.hidden)
         return call.loss
 

@@ -24,6 +24,11 @@ def forward_slot(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
+def without_fsdp(module: nn.Module) -> Any:
+    """FSDP1 may wrap a head, and under LoRA it wraps each layer that learns. Its wrapper passes the output on."""
+    return module._modules.get("_fsdp_wrapped_module", module)
+
+
 class Layers(NamedTuple):
     """The modules of a head whose output is logits, or a part of them."""
 
@@ -42,7 +47,9 @@ class Layers(NamedTuple):
         forward = getattr(getattr(module, forward_slot(module)), "__func__", None)
         function = f"{getattr(forward, '__module__', None)}.{getattr(forward, '__qualname__', None)}"
         classes = [base.__name__ for base in type(module).__mro__]  # FSDP2 gives a module a subclass of its class.
-        if "ModulesToSaveWrapper" in classes:
+        if without_fsdp(module) is not module:
+            inner = [without_fsdp(module)]
+        elif "ModulesToSaveWrapper" in classes:
             inner = [module.original_module, *module.modules_to_save.children()]
         elif "TrainableTokensWrapper" in classes:
             inner = [module.token_adapter]
@@ -62,7 +69,7 @@ class Layers(NamedTuple):
 
     def projections(self) -> list[Any]:
         """Returns the layers that must be plain `nn.Linear`s, because the kernels take their place."""
-        return [*self.linears, *(layer.lora_B[name] for layer, name in self.loras)]
+        return [*self.linears, *(without_fsdp(layer.lora_B[name]) for layer, name in self.loras)]
 
     def lora_rank(self) -> int:
         return sum(layer.r[name] for layer, name in self.loras)

@@ -60,7 +60,8 @@ def with_readable_outputs(result: Any) -> Any:
     return result[0], with_logits_on_demand(map_stand_ins(kept_open, result[1]))
 
 
-def _wrapper_fault(model: nn.Module, inner: nn.Module) -> str | None:
+def wrapper_fault(model: nn.Module, inner: nn.Module) -> str | None:
+    """Returns why the wrappers or the hooks of the language model `inner` may read its logits, or None."""
     wrappers = path_to(model, inner)[0]
     for wrapper in wrappers:
         # FSDP2 gives a module a class of its own, so we ask which class has written the forward.
@@ -82,7 +83,7 @@ class _Interception:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        if fault := _wrapper_fault(self._model, self._inner):
+        if fault := wrapper_fault(self._model, self._inner):
             self._patch._decline(fault)
             yield
             return

@@ -56,7 +56,9 @@ def release_fault() -> str | None:
     except ImportError as error:
         return f"patch_verl needs verl {_KNOWN}, and verl does not import ({describe(error)})"
     try:
-        difference = first_difference(_seams())
+        from .fsdp import CHECKED_SEAMS
+
+        difference = first_difference([*_seams(), *CHECKED_SEAMS])
     except ImportError as error:
         difference = describe(error)
     return None if difference is None else f"patch_verl knows verl {_KNOWN}, and verl {version} differs: {difference}"

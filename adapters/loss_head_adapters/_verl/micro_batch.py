@@ -1,0 +1,161 @@
+"""One micro-batch of the FSDP engine, from its inputs to its outputs.
+
+The model's own forward runs with its head deferred, which records its scale and softcap. The kernels then run as the
+head's forward, before the model's forward returns, because only there has FSDP gathered the whole weight.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from verl.utils import tensordict_utils, ulysses
+
+from .._common.errors import LoadError
+from .._patch import Patch
+from .._transformers.anchors import anchor_of, tied
+from .._transformers.deferral import Deferral
+from .._transformers.head_operands import Operands
+from .._transformers.lazy_logits import LazyLogits, map_stand_ins, real
+from .student_logits import Known, StudentLogits
+
+_LEAST_TEMPERATURE = 1e-8  # verl raises a lower one to this.
+
+
+def setting(batch: Any, name: str, default: Any = False) -> Any:
+    return tensordict_utils.get_non_tensor_data(batch, name, default)
+
+
+class MicroBatch:
+    """Its methods replace `prepare_model_inputs`, the model's forward and `prepare_model_outputs`, in this order."""
+
+    def __init__(self, patch: Patch, model: Any, forward: Callable[..., Any]) -> None:
+        self._patch, self._model, self._forward = patch, model, forward
+        self._scores: dict[str, Tensor] | None = None
+
+    def inputs(self, theirs: Any, engine: Any, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        self._engine = engine
+        # verl's checks of `use_fused_kernels` are about its own fused head, which does not run.
+        self._batch = batch = tensordict_utils.assign_non_tensor(micro_batch.copy(), use_fused_kernels=False)
+        self._is_packed, self._distils = (
+            setting(batch, "use_remove_padding", True),
+            setting(batch, "distillation_use_topk"),
+        )
+        inputs, self._output_args = theirs(batch)
+        return inputs, self._output_args
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns the model's outputs with an anchor in the place of the logits, for FSDP to put its hooks on."""
+        # A loss function that is handed logits may read them after FSDP has freed the weight, so those must last.
+        if (deferral := Deferral.begin_unlabelled(self._model, self._patch, lasts=self._distils)) is None:
+            return self._forward(*args, **kwargs)
+        try:
+            outputs = self._forward(*args, **kwargs)
+        finally:
+            deferral.restore_head()
+
+        def replaced(logits: LazyLogits) -> Tensor:
+            anchor = self._score(logits) if logits is outputs.get("logits") and logits._real is None else None
+            return real(logits, "the model returns its logits under another name") if anchor is None else anchor
+
+        result = map_stand_ins(replaced, outputs)
+        deferral.report()
+        return result
+
+    def outputs(
+        self,
+        theirs: Any,
+        engine: Any,
+        output: Any,
+        output_args: dict[str, Any],
+        micro_batch: Any,
+        logits_processor_func: Any,
+    ) -> dict[str, Tensor]:
+        if self._scores is None:  # The forward was declined, and has made real logits.
+            return theirs(output, output_args, self._batch, logits_processor_func)
+        anchor = output.logits
+        scores = {name: tied(score, anchor) if score.requires_grad else score for name, score in self._scores.items()}
+        results = {}
+        if self._distils:
+            losses = logits_processor_func(student_logits=self._student_logits(scores, anchor), data=micro_batch)
+            results = {name: value.squeeze(0) for name, value in losses.items()}
+        if "logprobs" in scores:
+            results["log_probs"] = scores["logprobs"]
+        if "entropy" in scores:
+            results["entropy"] = scores["entropy"]
+        if "log_sum_sq_probs" in scores:
+            results["sum_pi_squared"] = _refusing_gradient(scores["log_sum_sq_probs"].exp())
+        return {name: self._jagged(value) for name, value in results.items()}
+
+    def _score(self, logits: LazyLogits) -> Tensor | None:
+        """Runs the kernels, and returns the anchor of their results. Returns None if the head has declined."""
+        if not self._is_packed:
+            lengths = self._batch["input_ids"].offsets().diff()
+            logits = logits[torch.arange(logits.shape[1], device=lengths.device) < lengths[:, None]]  # type: ignore[index]
+        self._logits = logits = logits.reshape(-1, logits.shape[-1])
+        projection, options = logits._projection, self._options()
+        labels = None if setting(self._batch, "distillation_only") else self._output_args["input_ids_rmpad_rolled"]
+
+        def compute(operands: Operands) -> Tensor:
+            result = projection.run("linear_logprobs", operands, logits._form, (labels,), options)
+            self._scores = {name: value for name, value in vars(result).items() if value is not None}
+            return anchor_of(*self._scores.values())
+
+        if projection.operands is None:
+            return projection.as_head(compute)
+        return anchor_of(compute(projection.operands), *projection.operands)
+
+    def _options(self) -> dict[str, Any]:
+        flags = {"entropy": "calculate_entropy", "log_sum_sq_probs": "calculate_sum_pi_squared"}
+        outputs = [name for name, flag in flags.items() if setting(self._batch, flag)]
+        # No label is ignored, so there is nothing to gain from the host sync that finds such labels.
+        options = {"outputs": outputs, "temperature": self._temperature(), "skip_ignored": False}
+        if "entropy" in outputs and torch.is_grad_enabled() and self._patch.loaded.kernels._takes_hints:
+            options["differentiate"] = ("entropy",)
+        if self._distils:
+            ids = self._batch["teacher_ids"].values()
+            self._ids = ulysses.slice_input_tensor(ids, dim=0) if self._engine.use_ulysses_sp else ids
+            options |= {"ids": self._ids, "top_k": ids.shape[-1], "outputs": [*outputs, "logsumexp"]}
+        return options
+
+    def _temperature(self) -> float | Tensor:
+        """Returns one number, or one for each of this rank's tokens."""
+        if not isinstance(given := self._batch["temperature"], Tensor):
+            return max(float(given), _LEAST_TEMPERATURE)
+        if self._is_packed:
+            return self._output_args["temperature_rmpad"].clamp(min=_LEAST_TEMPERATURE)
+        tokens, each = self._batch["input_ids"], self._output_args["temperature"].clamp(min=_LEAST_TEMPERATURE)
+        return each.repeat_interleave(tokens.offsets().diff(), output_size=len(tokens.values()))
+
+    def _student_logits(self, scores: dict[str, Tensor], anchor: Tensor) -> StudentLogits:
+        logits, temperature, projection = self._logits, self._temperature(), self._logits._projection
+        projection.hand_over(anchor, {})
+        divisor = temperature[:, None] if isinstance(temperature, Tensor) else temperature
+        tempered = functools.cache(lambda: (logits / divisor).float()[None])  # type: ignore[operator]
+
+        def compute(operation: str) -> Tensor:
+            projection.make_real(f"the distillation loss applies {operation} to its logits")
+            return tempered()
+
+        fields = (scores[name][None] for name in ("id_logprobs", "top_ids", "top_logprobs"))
+        known = Known(self._ids[None], *fields, scores["logsumexp"][None, :, None])  # type: ignore[call-arg]
+        return StudentLogits.of(known, logits.shape[-1], compute)
+
+    def _jagged(self, values: Tensor) -> Tensor:
+        if self._is_packed:
+            values = self._engine._gather_and_unpad_packed(values, self._output_args["pad_size"])
+        return torch.nested.nested_tensor_from_jagged(values, self._batch["input_ids"].offsets())
+
+
+def _refusing_gradient(sum_pi_squared: Tensor) -> Tensor:
+    """verl only reads this score. A loss that depended on it would lose a part of its gradient without a word."""
+
+    def refuse(_: Tensor) -> None:
+        raise LoadError("loss-head gives sum_pi_squared no gradient. Detach it, or train without patch_verl")
+
+    if torch.is_grad_enabled():
+        sum_pi_squared.requires_grad_().register_hook(refuse)
+    return sum_pi_squared
