@@ -1,6 +1,7 @@
 """Other layouts of the four ranks, and what Megatron's schedules, context parallelism and packing need on the CPU."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import torch
@@ -18,12 +19,21 @@ def layout(tensor=1, pipeline=1, context=1, chunks=None):
     sizes = {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": pipeline}
     sizes |= {"context_parallel_size": context, "virtual_pipeline_model_parallel_size": chunks}
     never_capturing = mock.patch("torch.cuda.is_current_stream_capturing", return_value=False)
-    # Megatron keeps its groups in globals. Putting those back is quicker than making the usual groups again.
-    with mock.patch.dict(vars(parallel_state)), mock.patch("torch.zeros", without_cuda(torch.zeros)), never_capturing:
-        kept = {name: value for name, value in vars(parallel_state).items() if name.isupper()}
-        vars(parallel_state).update({name: {} if isinstance(value, dict) else None for name, value in kept.items()})
-        parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
+    zeros = mock.patch("torch.zeros", without_cuda(torch.zeros))
+    with mock.patch.dict(vars(parallel_state), groups(**sizes)), zeros, never_capturing:
         yield sizes
+
+
+@functools.cache
+def groups(**sizes):
+    """Returns the globals in which Megatron keeps a layout. Each group has threads, so a layout is made only once."""
+    from megatron.core import parallel_state
+
+    state = vars(parallel_state)
+    blank = {name: {} if isinstance(value, dict) else None for name, value in state.items() if name.isupper()}
+    with mock.patch.dict(state, blank):
+        parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
+        return dict(state)
 
 
 def without_cuda(function):
@@ -62,7 +72,7 @@ class Attention(nn.Module):
         return result.permute(2, 0, 1, 3).flatten(2).contiguous()
 
 
-def stages(config, **options):
+def stages(config, wrap=models.wrapped, **options):
     """Returns this rank's model chunks in Megatron's DDP."""
     from megatron.core import parallel_state as state
 
@@ -72,7 +82,7 @@ def stages(config, **options):
         place = {"ignore_virtual": False, "vp_stage": stage}
         ends = {"pre_process": state.is_pipeline_first_stage(**place)}
         ends["post_process"] = state.is_pipeline_last_stage(**place)
-        chunks.append(models.wrapped(models.gpt_model(config, Attention, vp_stage=stage, **ends, **options)))
+        chunks.append(wrap(models.gpt_model(config, Attention, vp_stage=stage, **ends, **options)))
     return chunks
 
 

@@ -138,6 +138,13 @@ def model(dtype=FP32, tied=False, hybrid=False, parallel_output=True, post_proce
     return gpt_model(config, **options)
 
 
+class ValueHead(torch.nn.Linear):
+    gather_output = False
+
+    def forward(self, hidden, **_):
+        return super().forward(hidden), None
+
+
 def wrapped(module, fp32_grads=True, overlap=False):
     """In Megatron's DDP, which gives each parameter its `main_grad`."""
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig

@@ -102,7 +102,7 @@ def test_a_patch_that_is_lost_after_it_has_served_warns(ranks):
 
 def quiet(_):
     model, first_stage, critic = models.model(), models.model(post_process=False), models.model()
-    critic.output_layer = ValueHead(32, 1, device=DEVICE)
+    critic.output_layer = models.ValueHead(32, 1, device=DEVICE)
     processor = megatron_output_processor(warm_up=False)
     with patched(strict=True) as older, patched(strict=True) as patch:
         messages = train(first_stage, labelled) + train(first_stage, unlabelled)
@@ -114,13 +114,6 @@ def quiet(_):
             unlabelled(model)
         messages += train(torch.nn.Linear(2, 2), lambda other: other(torch.ones(2)))
     return messages, older.stats.served, patch.stats.served, processor.stats.served
-
-
-class ValueHead(torch.nn.Linear):
-    gather_output = False
-
-    def forward(self, hidden, **_):
-        return super().forward(hidden), None
 
 
 def test_served_steps_and_models_without_a_head_do_not_warn(ranks):

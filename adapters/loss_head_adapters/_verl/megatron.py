@@ -1,5 +1,120 @@
-"""Serves the head of verl's Megatron engine."""
+"""Decides whether the kernels serve a micro-batch of verl's Megatron engine, and defers the model's head if they do.
 
+The engine packs the labels and temperatures only after the model's forward. So that forward returns a stand-in for its
+logits, which `megatron_scores.py` hands to the kernels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from verl.trainer.distillation import distillation_ppo_loss
+from verl.utils import tensordict_utils
+from verl.utils.megatron_utils import unwrap_model
+
+from .._megatron import patch as megatron_patch
+from .._megatron.deferred import acceptance_replacements, deferred_head
+from .._megatron.heads import FusedHead
+from .._megatron.rules import language_module, logit_readers, model_faults
+from .._patch import Patch, shadowed, stock
 from .._seams import Seam
+from . import idle, megatron_scores
+from .fsdp import _batch_fault
+from .micro_batch import setting
 
-SEAMS: tuple[Seam, ...] = ()
+_MODULE, _ENGINE = "verl.workers.engine.megatron.transformer_impl", "MegatronEngineWithLMHead"
+_release_fault = functools.cache(megatron_patch.release_fault)
+_heads: dict[Patch, FusedHead] = {}
+
+
+def _forward_step(
+    patch: Patch,
+    theirs: Callable[..., Any],
+    engine: Any,
+    batch_iter: Iterator[Any],
+    model: Any,
+    logits_processor_func: Any,
+    postprocess_micro_batch_func: Any,
+) -> Any:
+    if patch is not idle.patches[-1] or engine.model_config.model_type == "value_model":
+        return theirs(engine, batch_iter, model, logits_processor_func, postprocess_micro_batch_func)
+    batch, whole = next(batch_iter), unwrap_model(model)
+    stage = getattr(whole, "language_model", whole)  # A vision-language model holds the one that has the head.
+    fault = (
+        _engine_fault(patch, engine, stage) or _loss_fault(batch, logits_processor_func) or _batch_fault(patch, batch)
+    )
+    if fault is None and whole.post_process:
+        fault = _head_fault(stage)
+    with contextlib.ExitStack() as stack:
+        if fault is None and engine.engine_config.use_fused_kernels and setting(batch, "use_fused_kernels", True):
+            # verl's other route gives the same scores and more, and its logits are never made here.
+            stack.enter_context(shadowed(engine.engine_config, "use_fused_kernels", False))
+            batch = tensordict_utils.assign_non_tensor(batch.copy(), use_fused_kernels=False)
+        if whole.post_process:  # An earlier pipeline stage has no head.
+            if fault is None:
+                stack.enter_context(deferred_head(stage, _head(patch)))
+            else:
+                patch._decline(fault)
+        return theirs(engine, iter([batch]), model, logits_processor_func, postprocess_micro_batch_func)
+
+
+def _head(patch: Patch) -> FusedHead:
+    if patch not in _heads:
+        # No label of verl's is ignored, so there is nothing to gain from the host sync that finds such labels.
+        _heads[patch] = FusedHead(patch, "train without patch_verl", skip_ignored=False, default_budget=None)
+        patch._cleanups.append(lambda: _heads.__delitem__(patch))
+    return _heads[patch]
+
+
+def _engine_fault(patch: Patch, engine: Any, model: Any) -> str | None:
+    if (fault := _release_fault()) is not None:
+        return fault
+    if not megatron_patch.takes_vocab_group(patch):
+        return patch.loaded._too_old("Megatron's split vocabulary")
+    processor = stock(getattr(engine._lm_head_logits_processor, "__func__", None))
+    if getattr(processor, "__globals__", {}).get("__name__") != _MODULE:  # A wrapper would copy `__module__`.
+        return f"{type(engine).__name__} has an _lm_head_logits_processor of its own, which may need the logits"
+    if not isinstance(model, language_module()) or not hasattr(model, "share_embeddings_and_output_weights"):
+        return f"the engine's model is a {type(model).__name__}, which is no language model of Megatron-Core's"
+    if engine.engine_config.use_megatron_fsdp:
+        return "use_megatron_fsdp frees the head's weight before verl has packed the labels"
+    if hasattr(model, "forward_backup"):
+        return "use_fused_kernels has replaced the model's own forward. Turn that setting off"
+    variant = getattr(model.config, "experimental_attention_variant", None)
+    if engine.engine_config.use_fused_kernels and variant == "dsv4_hybrid":
+        return "use_fused_kernels pads the sequences of dsv4_hybrid attention in its own way. Turn that setting off"
+    return None
+
+
+def _loss_fault(batch: Any, loss: Any) -> str | None:
+    while isinstance(loss, functools.partial):
+        loss = loss.func
+    if setting(batch, "distillation_use_topk") and loss is not distillation_ppo_loss:
+        return "distillation_use_topk hands logits to a loss function that is not verl's distillation_ppo_loss"
+    return None
+
+
+def _head_fault(model: Any) -> str | None:
+    if (fault := next(model_faults(model), None)) is not None:
+        return f"the fused head cannot serve {fault}"
+    return next(logit_readers(model), None)
+
+
+def _without_patch(ours: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda patch, theirs, *args, **kwargs: ours(theirs, *args, **kwargs)
+
+
+SEAMS = (
+    Seam(_MODULE, f"{_ENGINE}.forward_step", _forward_step, uses=("_lm_head_logits_processor", "use_fused_kernels")),
+    Seam(_MODULE, f"{_ENGINE}._lm_head_logits_processor", megatron_scores.logits_processor),
+    Seam(
+        "verl.trainer.distillation.megatron.losses",
+        "_VocabParallelKLDivergence",
+        megatron_scores.top_k_divergence,
+        caller="compute_forward_kl_topk",
+    ),
+    *(Seam(module.__name__, name, _without_patch(ours)) for module, name, ours in acceptance_replacements()),
+)
