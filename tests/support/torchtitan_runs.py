@@ -27,6 +27,7 @@ class Job:
     tp: int = 2
     sp: bool = True
     pp: int = 1
+    cp: int = 1
     replicas: int = 1
     vocab: int = 600
     tied: bool = False
@@ -88,15 +89,37 @@ def _config(job, folder):
     training, parallelism = config.training, config.parallelism
     training.max_norm, training.mixed_precision_param, training.disable_cuda_graphs = 1e9, job.dtype, True
     training.seq_len, training.local_batch_size = LENGTH, ROWS
-    training.global_batch_size = ROWS * job.accumulation * dist.get_world_size() // (job.tp * job.pp)
+    training.global_batch_size = ROWS * job.accumulation * dist.get_world_size() // (job.tp * job.pp * job.cp)
     parallelism.spmd_backend, parallelism.enable_sequence_parallel = job.spmd_backend, job.sp
     parallelism.tensor_parallel_degree, parallelism.pipeline_parallel_degree = job.tp, job.pp
     parallelism.data_parallel_replicate_degree, parallelism.pipeline_parallel_schedule = job.replicas, "1F1B"
+    if job.cp > 1:
+        parallelism.context_parallel_degree = job.cp
+        _replace_attention(config.model_spec.model)
     if job.options is not None:
         config.override.imports = [(OVERRIDE, {"warm_up": False} | job.options)]
     if job.edit is not None:
         globals()[job.edit](config)
     return config
+
+
+def _replace_attention(model):
+    """torchtitan has no attention for context parallelism on the CPU, so this stands in for it."""
+    from torchtitan.protocols.module import Module
+
+    class Elementwise(Module):
+        @dataclasses.dataclass(kw_only=True, slots=True)
+        class Config(Module.Config):
+            pass
+
+        def __init__(self, config):
+            super().__init__()
+
+        def forward(self, q_BLNH, k_BLNH, v_BLNH, **_):
+            return v_BLNH[:, : q_BLNH.shape[1]] + q_BLNH * k_BLNH[:, : q_BLNH.shape[1]]
+
+    for layer in model.layers:
+        layer.attention.inner_attention = Elementwise.Config()
 
 
 def check_types(config):

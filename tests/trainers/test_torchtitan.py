@@ -23,6 +23,7 @@ LAYOUTS = {
     "fsdp, tp, sp, tied, softcap, short slice": {"tied": True, "head": CAPPED, "vocab": 603},
 }
 OTHERS = {
+    "context": Job(cp=2),
     "pipeline": Job(pp=2),
     "hsdp, scale": Job(tp=1, replicas=2, head={"output_multiplier": 0.3}),
     "checked types": Job(edit="check_types"),
