@@ -41,7 +41,7 @@ def when_imported(name: str, hook: Callable[[Any], object]) -> None:
 
 
 def _hook(patcher: Patcher, base: Any) -> None:
-    """Patches when an engine is built, and looks again before each batch, since the program may patch after building."""
+    """Patches when an engine is built, and looks again before each batch, since the program may patch later."""
     reported: set[str] = set()
 
     def build(theirs: Any, engine: Any, /, *args: Any, **kwargs: Any) -> None:

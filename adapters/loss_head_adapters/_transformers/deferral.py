@@ -101,6 +101,12 @@ class Deferral:
     def restore_head(self) -> None:
         self._head.replace_with(None)
 
+    def make_real(self, why: str) -> None:
+        """Computes the logits of each call of the head that the kernels have not scored."""
+        for projection in self._projections:
+            if not projection.scored:
+                projection.make_real(why)
+
     def report(self) -> str | None:
         """Declines the forward if it has computed logits or never called the head. Returns why logits were computed."""
         faults = [projection.why_real for projection in self._projections if projection.why_real is not None]
@@ -116,9 +122,7 @@ class Deferral:
         model needs real logits after the kernels have computed their loss.
         """
         projections = self._projections
-        for projection in projections:
-            if not projection.scored:
-                projection.make_real("the model takes no cross entropy of its logits")
+        self.make_real("the model takes no cross entropy of its logits")
         fault = self.report()
         wasted = fault and any(projection.scored and projection.why_real is not None for projection in projections)
         if self._on_demand and fault is None:

@@ -6,19 +6,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from .._patch import Patch, shadowed
 from .._seams import Seam
 from .._transformers.head_module import HeadModule
 from .._transformers.models import language_model
 from .._transformers.stand_ins import wrapper_fault
 from . import idle, student_logits
-from .micro_batch import MicroBatch, setting
+from .batches import batch_fault, is_written_in
+from .micro_batch import MicroBatch
 from .own_forward import own_forward
 
 _MODULE, _ENGINE = "verl.workers.engine.fsdp.transformer_impl", "FSDPEngineWithLMHead"
-_MOST_TOP_K = 4096  # The kernels take no larger `top_k`.
 _FORWARD_IS_LOST = "use_fused_kernels has replaced the model's own forward. Turn that setting off"
 
 
@@ -31,7 +29,7 @@ def _forward_step(
     if patch is not idle.patches[-1] or not idle.has_head(engine):
         return step()
     model = language_model(engine.module)
-    fault = _engine_fault(patch, engine, model) or _batch_fault(patch, micro_batch)
+    fault = _engine_fault(patch, engine, model) or batch_fault(patch, micro_batch)
     if fault is not None or (forward := own_forward(model)) is None:
         patch._decline(fault or _FORWARD_IS_LOST)
         return step()
@@ -48,22 +46,11 @@ def _forward_step(
 
 def _engine_fault(patch: Patch, engine: Any, model: Any) -> str | None:
     """Finds what it can before the forward, so that a declined engine with `use_fused_kernels` keeps verl's head."""
-    if getattr(engine.prepare_model_outputs, "__module__", None) != _MODULE:
+    if not is_written_in(_MODULE, engine.prepare_model_outputs):
         return f"{type(engine).__name__} has a prepare_model_outputs of its own, which may need the logits"
     if model is None:
         return "the engine's model is no transformers model with a language-model head"
     return wrapper_fault(engine.module, model) or HeadModule(model.get_output_embeddings(), patch).fault
-
-
-def _batch_fault(patch: Patch, batch: Any) -> str | None:
-    distils = setting(batch, "distillation_use_topk")
-    if distils and not getattr(batch.get("teacher_ids", None), "is_nested", False):
-        return "distillation_use_topk is set, but the batch has no jagged teacher_ids"
-    if distils and (top_k := batch["teacher_ids"].size(-1)) > _MOST_TOP_K:
-        return f"the distillation's topk is {top_k}, and the kernels take at most {_MOST_TOP_K}"
-    if not patch.loaded.kernels._takes_top_k and (distils or isinstance(batch["temperature"], Tensor)):
-        return patch.loaded._too_old("top-k distillation" if distils else "a tensor as temperature")
-    return None
 
 
 SEAMS = (

@@ -19,11 +19,10 @@ from .._megatron import patch as megatron_patch
 from .._megatron.deferred import acceptance_replacements, deferred_head
 from .._megatron.heads import FusedHead
 from .._megatron.rules import language_module, logit_readers, model_faults
-from .._patch import Patch, shadowed, stock
+from .._patch import Patch, shadowed
 from .._seams import Seam
 from . import idle, megatron_scores
-from .fsdp import _batch_fault
-from .micro_batch import setting
+from .batches import batch_fault, is_written_in, setting
 
 _MODULE, _ENGINE = "verl.workers.engine.megatron.transformer_impl", "MegatronEngineWithLMHead"
 _release_fault = functools.cache(megatron_patch.release_fault)
@@ -44,7 +43,7 @@ def _forward_step(
     batch, whole = next(batch_iter), unwrap_model(model)
     stage = getattr(whole, "language_model", whole)  # A vision-language model holds the one that has the head.
     fault = (
-        _engine_fault(patch, engine, stage) or _loss_fault(batch, logits_processor_func) or _batch_fault(patch, batch)
+        _engine_fault(patch, engine, stage) or _loss_fault(batch, logits_processor_func) or batch_fault(patch, batch)
     )
     if fault is None and whole.post_process:
         fault = _head_fault(stage)
@@ -74,8 +73,7 @@ def _engine_fault(patch: Patch, engine: Any, model: Any) -> str | None:
         return fault
     if not megatron_patch.takes_vocab_group(patch):
         return patch.loaded._too_old("Megatron's split vocabulary")
-    processor = stock(getattr(engine._lm_head_logits_processor, "__func__", None))
-    if getattr(processor, "__globals__", {}).get("__name__") != _MODULE:  # A wrapper would copy `__module__`.
+    if not is_written_in(_MODULE, engine._lm_head_logits_processor):
         return f"{type(engine).__name__} has an _lm_head_logits_processor of its own, which may need the logits"
     if not isinstance(model, language_module()) or not hasattr(model, "share_embeddings_and_output_weights"):
         return f"the engine's model is a {type(model).__name__}, which is no language model of Megatron-Core's"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._megatron.deferred import DeferredLogits
 from .._patch import Patch
-from .micro_batch import _LEAST_TEMPERATURE, _refusing_gradient
+from .batches import LEAST_TEMPERATURE, refusing_gradient
 
 
 class _Student:
@@ -59,9 +59,9 @@ def logits_processor(
     wanted = {"entropy": calculate_entropy, "log_sum_sq_probs": calculate_sum_pi_squared}
     options: dict[str, Any] = {"outputs": [name for name in wanted if wanted[name]]}
     if isinstance(batch["temperature"], Tensor):
-        options["temperature"] = temperature.transpose(0, 1).clamp_min(_LEAST_TEMPERATURE)
+        options["temperature"] = temperature.transpose(0, 1).clamp_min(LEAST_TEMPERATURE)
     else:
-        options["temperature"] = max(float(batch["temperature"]), _LEAST_TEMPERATURE)
+        options["temperature"] = max(float(batch["temperature"]), LEAST_TEMPERATURE)
     if calculate_entropy and torch.is_grad_enabled() and patch.loaded.kernels._takes_hints:
         options["differentiate"] = ("entropy",)
 
@@ -70,7 +70,7 @@ def logits_processor(
         results.update(logits_processor_func(student_logits=student, data=batch, data_format=data_format))
     scores = student.scores or student.score()
     if calculate_sum_pi_squared:
-        results["sum_pi_squared"] = _refusing_gradient(scores["log_sum_sq_probs"].exp())
+        results["sum_pi_squared"] = refusing_gradient(scores["log_sum_sq_probs"].exp())
     if calculate_entropy:
         results["entropy"] = scores["entropy"]
     if not distillation_only:

@@ -14,19 +14,13 @@ import torch
 from torch import Tensor
 from verl.utils import tensordict_utils, ulysses
 
-from .._common.errors import LoadError
 from .._patch import Patch
 from .._transformers.anchors import anchor_of, tied
 from .._transformers.deferral import Deferral
 from .._transformers.head_operands import Operands
 from .._transformers.lazy_logits import LazyLogits, map_stand_ins, real
+from .batches import LEAST_TEMPERATURE, refusing_gradient, setting
 from .student_logits import Known, StudentLogits
-
-_LEAST_TEMPERATURE = 1e-8  # verl raises a lower one to this.
-
-
-def setting(batch: Any, name: str, default: Any = False) -> Any:
-    return tensordict_utils.get_non_tensor_data(batch, name, default)
 
 
 class MicroBatch:
@@ -62,6 +56,8 @@ class MicroBatch:
             return real(logits, "the model returns its logits under another name") if anchor is None else anchor
 
         result = map_stand_ins(replaced, outputs)
+        if self._scores is None:
+            deferral.make_real("the model's outputs are no ModelOutput that holds its logits")
         deferral.report()
         return result
 
@@ -87,7 +83,7 @@ class MicroBatch:
         if "entropy" in scores:
             results["entropy"] = scores["entropy"]
         if "log_sum_sq_probs" in scores:
-            results["sum_pi_squared"] = _refusing_gradient(scores["log_sum_sq_probs"].exp())
+            results["sum_pi_squared"] = refusing_gradient(scores["log_sum_sq_probs"].exp())
         return {name: self._jagged(value) for name, value in results.items()}
 
     def _score(self, logits: LazyLogits) -> Tensor | None:
@@ -124,10 +120,10 @@ class MicroBatch:
     def _temperature(self) -> float | Tensor:
         """Returns one number, or one for each of this rank's tokens."""
         if not isinstance(given := self._batch["temperature"], Tensor):
-            return max(float(given), _LEAST_TEMPERATURE)
+            return max(float(given), LEAST_TEMPERATURE)
         if self._is_packed:
-            return self._output_args["temperature_rmpad"].clamp(min=_LEAST_TEMPERATURE)
-        tokens, each = self._batch["input_ids"], self._output_args["temperature"].clamp(min=_LEAST_TEMPERATURE)
+            return self._output_args["temperature_rmpad"].clamp(min=LEAST_TEMPERATURE)
+        tokens, each = self._batch["input_ids"], self._output_args["temperature"].clamp(min=LEAST_TEMPERATURE)
         return each.repeat_interleave(tokens.offsets().diff(), output_size=len(tokens.values()))
 
     def _student_logits(self, scores: dict[str, Tensor], anchor: Tensor) -> StudentLogits:
@@ -148,14 +144,3 @@ class MicroBatch:
         if self._is_packed:
             values = self._engine._gather_and_unpad_packed(values, self._output_args["pad_size"])
         return torch.nested.nested_tensor_from_jagged(values, self._batch["input_ids"].offsets())
-
-
-def _refusing_gradient(sum_pi_squared: Tensor) -> Tensor:
-    """verl only reads this score. A loss that depended on it would lose a part of its gradient without a word."""
-
-    def refuse(_: Tensor) -> None:
-        raise LoadError("loss-head gives sum_pi_squared no gradient. Detach it, or train without patch_verl")
-
-    if torch.is_grad_enabled():
-        sum_pi_squared.requires_grad_().register_hook(refuse)
-    return sum_pi_squared

@@ -1,0 +1,344 @@
+"""`patch_verl` against verl's stock FSDP engine, on four ranks over gloo. Only the ranks import verl."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy
+import pytest
+import torch
+
+from loss_head_adapters import LoadError, patch_verl
+from ranks import RANKS, on_the_cpu
+
+if importlib.util.find_spec("verl") is None:
+    pytest.skip("verl is not installed", allow_module_level=True)
+
+STRATEGIES = ("fsdp", "fsdp2")
+PADDED = {"use_remove_padding": False}
+EVERYTHING = {"temperature": [0.5, 1.0, 1.7, 0.8], "calculate_sum_pi_squared": True}
+SCORES = {"log_probs", "entropy", "sum_pi_squared"}
+TOP_K = {"distillation_use_topk": True}
+DISTILLED = {"distillation_losses", "student_mass", "teacher_mass", "overlap_count", "overlap_token_advantage"}
+
+
+def _on_rank(group, function, folder, options):
+    import verl_engines
+
+    return function(verl_engines, folder, **options)
+
+
+@pytest.fixture(scope="module")
+def cpu_ranks(ranks):
+    with on_the_cpu(ranks) as processes:
+        yield processes
+
+
+@pytest.fixture
+def run(cpu_ranks, tmp_path):
+    """Returns the first rank's result of `function(verl_engines, folder, **options)`."""
+    return lambda function, **options: cpu_ranks.run(RANKS, _on_rank, function, tmp_path, options)[0]
+
+
+def compare(verl, folder, **options):
+    return verl.compare(folder, **options)
+
+
+@pytest.mark.parametrize("packed", [True, False], ids=["packed", "padded"])
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_score_and_gradient_is_the_stock_one(run, strategy, tied, packed):
+    model = {"use_remove_padding": packed}
+    assert run(compare, strategy=strategy, tied=tied, model=model, settings=EVERYTHING) == SCORES
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strategy": "fsdp", "ulysses_sequence_parallel_size": 2},
+        {"strategy": "fsdp2", "ulysses_sequence_parallel_size": 4},
+        {"pad_to_length": True, "pad_to_length_bucket": 16, "ulysses_sequence_parallel_size": 2},
+        {"strategy": "fsdp", "use_orig_params": True, "tied": True},
+        {"strategy": "fsdp", "wrap_policy": {"min_num_params": 4000}},  # This wraps the head by itself.
+        {"strategy": "fsdp2", "reshard_after_forward": False, "fsdp_size": 2},
+        {"family": "gemma2", "tied": True, "strategy": "fsdp"},
+        {"family": "gemma2", "model": PADDED},
+        {"family": "cohere", "tied": True},
+        {"family": "phi"},  # Its head has a bias.
+    ],
+    ids=str,
+)
+def test_other_layouts_and_heads(run, options):
+    assert run(compare, settings=EVERYTHING, **options) == SCORES
+
+
+@pytest.mark.parametrize("temperature", [1, numpy.float32(0.5)], ids=repr)
+def test_logprobs_alone_at_one_temperature(run, temperature):
+    assert run(compare, settings={"temperature": temperature, "calculate_entropy": False}) == {"log_probs"}
+
+
+def bf16_errors(verl, folder, strategy):
+    """Returns how far the logprobs and the gradients are from FP32's, stock and patched."""
+    steps = []
+    for dtype in ("fp32", "bf16"):
+        with verl.built(folder, strategy=strategy, dtype=dtype) as engine:
+            steps.append(verl.step(engine, verl.batch(engine), verl.smooth_loss))
+    with verl.serving():
+        steps.append(verl.step(engine, verl.batch(engine), verl.smooth_loss))
+    exact, *rounded = (
+        (outputs["log_probs"], torch.cat([*map(torch.flatten, grads.values())])) for outputs, grads in steps
+    )
+    return [[float((a - b).norm() / b.norm()) for a, b in zip(step, exact)] for step in rounded]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_bf16_is_as_exact_as_the_stock_engine(run, strategy):
+    for stock, ours in zip(*run(bf16_errors, strategy=strategy)):
+        assert 0 < ours < 1.2 * stock < 0.1
+
+
+@pytest.mark.parametrize(
+    ("targets", "tied"), [("all-linear", True), (["q_proj", "lm_head"], False), (["lm_head"], True)], ids=str
+)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_lora(run, strategy, targets, tied):
+    model = {"lora_rank": 4, "target_modules": targets}
+    assert run(compare, strategy=strategy, tied=tied, model=model, settings=EVERYTHING) == SCORES
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fused": "torch", "strategy": "fsdp2"},
+        {"fused": "torch", "family": "qwen3_vl"},
+        {"fused": "triton", "strategy": "fsdp", "family": "gemma2", "tied": True, "model": PADDED},
+        {
+            "fused": "torch",
+            "ulysses_sequence_parallel_size": 2,
+            "model": {"lora_rank": 4, "target_modules": ["lm_head"]},
+        },
+    ],
+    ids=str,
+)
+def test_use_fused_kernels_changes_no_result(run, options):
+    """verl's own fused head refuses these settings, and would drop the softcap and the LoRA."""
+    assert run(compare, settings=EVERYTHING, **options) == SCORES
+
+
+@pytest.mark.parametrize(
+    ("options", "only"),
+    [
+        ({"strategy": "fsdp", "tied": True}, False),
+        ({"model": PADDED, "family": "gemma2"}, False),
+        ({"ulysses_sequence_parallel_size": 2, "distillation": {"use_chunked_topk": True}}, False),
+        ({"fused": "torch", "distillation": {"use_task_rewards": False}}, True),
+    ],
+    ids=str,
+)
+def test_top_k_distillation(run, options, only):
+    settings = EVERYTHING | TOP_K | {"distillation_only": only}
+    expected = DISTILLED | SCORES - ({"log_probs"} if only else set())
+    assert run(compare, settings=settings, **{"distillation": {}} | options) == expected
+
+
+def own_distillation_loss(verl, folder):
+    def loss(student_logits=None, data=None, model_output=None, **_):
+        if student_logits is None:
+            return model_output["spread"].values().mean() + verl.smooth_loss(model_output)[0], {}
+        at_ids = student_logits.gather(-1, data["teacher_ids"].values()[None])  # The kernels have these.
+        return {"spread": (student_logits * 2).std(-1) + at_ids.sum(-1) + student_logits.topk(2).values[..., 1]}
+
+    with verl.built(folder) as engine:
+        data = verl.batch(engine, **EVERYTHING, **TOP_K)
+        expected = verl.step(engine, data, loss)
+        with verl.warned() as (patch, messages):
+            verl.assert_same_step(verl.step(engine, data, loss), expected)
+    return patch.stats.declined, messages
+
+
+def test_a_distillation_loss_that_reads_its_logits_gets_them(run):
+    declined, (message,) = run(own_distillation_loss)
+    assert declined == {"the distillation loss applies mul to its logits": 4}
+    assert "applies mul" in message
+
+
+def declined_step(verl, folder, obstacle):
+    fused = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
+    options = {"tied": True, "strategy": "fsdp", "model": fused} if obstacle == "fused" else {}
+    with verl.built(folder, **options) as engine:
+        head = engine.module.lm_head
+        if obstacle == "subclass":
+            stock = type(engine).prepare_model_outputs
+            own = {"prepare_model_outputs": lambda *args, **kwargs: stock(*args, **kwargs)}
+            engine.__class__ = type("Own", (type(engine),), own)
+        elif obstacle == "operation":
+            stock = engine.module.forward
+            engine.module.forward = lambda **inputs: (out := stock(**inputs)).__class__(logits=out.logits.clamp(max=1))
+        else:
+            head.register_forward_hook(lambda *_: None)
+        data = verl.batch(engine)
+        expected = verl.step(engine, data, verl.policy_loss())
+        with verl.warned() as (patch, messages), verl.no_logits(obstacle == "fused"):
+            verl.assert_same_step(verl.step(engine, data, verl.policy_loss()), expected)
+        with patch_verl(warm_up=False, strict=True), pytest.raises(LoadError, match="strict=True"):
+            engine.infer_batch(data)
+    return patch.stats, messages
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "why"),
+    [
+        ("hook", "may need its logits"),
+        ("fused", "may need its logits"),  # verl's fused head stays, so that no logits appear.
+        ("subclass", "Own has a prepare_model_outputs of its own"),
+        ("operation", "the model applies clamp to its logits"),
+    ],
+)
+def test_what_cannot_be_served_is_declined_by_name(run, obstacle, why):
+    stats, (message,) = run(declined_step, obstacle=obstacle)
+    assert why in message
+    assert (stats.served, list(stats.declined.values())) == (0, [4])
+
+
+def critic(verl, folder):
+    def loss(model_output, **_):
+        return model_output["values"].values().square().mean(), {}
+
+    classifier = verl.tiny.transformers.AutoModelForTokenClassification
+    load = classifier.from_pretrained  # verl asks it for FlashAttention, whatever the config says.
+    with_sdpa = mock.patch.object(classifier, "from_pretrained", lambda attn_implementation, **options: load(**options))
+    with with_sdpa, verl.built(folder, kind="value_model") as engine:
+        expected = verl.step(engine, verl.batch(engine), loss)
+        with verl.warned(strict=True) as (patch, messages):
+            verl.assert_same_step(verl.step(engine, verl.batch(engine), loss), expected, error=0)
+    return patch.stats.served, patch.stats.declined, messages
+
+
+def test_the_critic_stays_stock(run):
+    assert run(critic) == (0, {}, [])
+
+
+def handles(verl, folder):
+    with verl.built(folder) as engine:
+        data, before = verl.batch(engine, temperature=0.0), dict(vars(type(engine)))
+        with verl.serving(memory_budget=numpy.int64(2**20)) as calls:
+            verl.step(engine, data, verl.smooth_loss)
+        first, second = patch_verl(warm_up=False), patch_verl(warm_up=False)
+        for patch in (first, second):
+            engine.infer_batch(data)
+            patch.undo()
+        engine.infer_batch(data)
+        assert dict(vars(type(engine))) == before
+        assert not {"forward", "prepare_model_inputs"} & {*vars(engine), *vars(engine.module)}
+    return [options for _, options in calls], first.stats.served, second.stats.served
+
+
+def test_the_latest_patch_serves_with_its_budget_until_it_is_undone(run):
+    calls, first, second = run(handles)
+    assert (first, second) == (0, 4)
+    assert {(call["memory_budget"], call["temperature"], call["skip_ignored"]) for call in calls} == {
+        (2**20, 1e-8, False)
+    }
+    assert [call.get("differentiate") for call in calls] == [None, None, ("entropy",), ("entropy",)]
+
+
+def idle_steps(verl, folder, cause):
+    with verl.built(folder) as engine:
+        if cause == "bypassed":
+            engine.forward_step = engine.forward_step  # This keeps the stock method.
+
+        def loss(model_output, **_):
+            value = verl.smooth_loss(model_output)[0]
+            return value if cause == "bypassed" else value.detach().requires_grad_(), {}
+
+        with verl.warned() as (_, messages):
+            for _ in range(2):
+                engine.infer_batch(verl.batch(engine))
+                engine.train_batch(verl.batch(engine), loss)
+        with patch_verl(warm_up=False, strict=True), pytest.raises(LoadError, match=r"first step.*strict=True"):
+            engine.train_batch(verl.batch(engine), loss)
+    return messages
+
+
+def test_an_engine_that_passes_the_patch_by_is_reported_once(run):
+    batch, step = run(idle_steps, cause="bypassed")
+    assert "first batch of FSDPEngineWithLMHead: it never reaches the patched functions" in batch
+    assert "first step of FSDPEngineWithLMHead: it never reaches the patched functions" in step
+
+
+def test_a_step_that_takes_no_gradient_from_the_head_is_reported(run):
+    (message,) = run(idle_steps, cause="other loss")
+    assert "its loss function takes no gradient from the head's outputs" in message
+
+
+def loss_of_sum_pi_squared(verl, folder):
+    def loss(model_output, **_):
+        return model_output["sum_pi_squared"].values().sum(), {}
+
+    with verl.built(folder) as engine, patch_verl(warm_up=False), pytest.raises(LoadError) as error:
+        engine.train_batch(verl.batch(engine, **EVERYTHING), loss)
+    return str(error.value)
+
+
+def test_a_gradient_of_sum_pi_squared_is_refused(run):
+    assert "gives sum_pi_squared no gradient" in run(loss_of_sum_pi_squared)
+
+
+def older_kernels(verl, folder, snapshot):
+    with verl.built(folder) as engine:
+        for temperature in (0.7, EVERYTHING["temperature"]):
+            data = verl.batch(engine, temperature, calculate_sum_pi_squared=True)
+            expected = verl.step(engine, data, verl.policy_loss())
+            with verl.warned(snapshot=snapshot) as (patch, messages):
+                verl.assert_same_step(verl.step(engine, data, verl.policy_loss()), expected)
+            yield patch.stats.served, messages
+
+
+def listed(verl, folder, generator, **options):
+    return list(generator(verl, folder, **options))
+
+
+def test_older_kernels_serve_what_they_can(run, tmp_path_factory):
+    snapshot = tmp_path_factory.mktemp("released") / "snapshot"
+    shutil.unpack_archive(Path(__file__).parents[1] / "loading/snapshot_53c4088.tar.xz", snapshot, filter="data")
+    one_number, (served, (message,)) = run(listed, generator=older_kernels, snapshot=snapshot)
+    assert (one_number, served) == ((4, []), 0)
+    assert "too old for a tensor as temperature" in message
+
+
+def other_releases(verl, folder):
+    engines = importlib.import_module("verl.workers.engine")
+    with mock.patch("verl.__version__", "0.10.0"), pytest.warns(UserWarning, match="0.10.0 is untested"):
+        patch_verl(warm_up=False).undo()
+    for name, other in {
+        "forward_step": lambda self, batch, loss_function: None,
+        "prepare_model_outputs": lambda self, output, output_args, micro_batch, logits_processor_func, more: None,
+    }.items():
+        before = vars(engines.BaseEngine)["train_batch"]
+        with mock.patch.object(engines.FSDPEngineWithLMHead, name, other), pytest.raises(LoadError) as error:
+            patch_verl(warm_up=False)
+        assert vars(engines.BaseEngine)["train_batch"] is before
+        yield str(error.value)
+
+
+def test_a_release_that_differs_is_refused(run):
+    step, outputs = run(listed, generator=other_releases)
+    assert "forward_step takes (self, batch, loss_function), not" in step
+    assert (
+        "prepare_model_outputs takes (self, output, output_args, micro_batch, logits_processor_func, more)" in outputs
+    )
+
+
+def without_megatron(verl, folder):
+    with (
+        mock.patch("verl.workers.engine.MegatronEngine", None),
+        mock.patch.dict(
+            "sys.modules", dict.fromkeys(["megatron.core", "verl.workers.engine.megatron.transformer_impl"])
+        ),
+    ):
+        return verl.compare(folder)
+
+
+def test_megatron_is_not_needed(run):
+    assert run(without_megatron) == {"log_probs", "entropy"}
