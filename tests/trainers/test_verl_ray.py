@@ -33,7 +33,8 @@ def sft_worker(**model):
     model |= dict(path="model", load_tokenizer=False, override_config=dict(attn_implementation="sdpa"))
     engine = config.FSDPEngineConfig(strategy="fsdp2", use_dynamic_bsz=False, infer_micro_batch_size_per_gpu=8)
     optimizer = config.FSDPOptimizerConfig(total_training_steps=1)
-    own = config.TrainingWorkerConfig("language_model", config.HFModelConfig(**model), engine, optimizer)
+    parts = dict(model_config=config.HFModelConfig(**model), engine_config=engine, optimizer_config=optimizer)
+    own = config.TrainingWorkerConfig(model_type="language_model", **parts)
     worker = RayClassWithInitArgs(ray.remote(TrainingWorker), config=own)
     return RayWorkerGroup(RayResourcePool([1], use_gpu=False, max_colocate_count=1), worker, device_name="cpu")
 
