@@ -17,6 +17,7 @@ from loss_head_adapters._patch import stock
 
 OVERRIDE = "loss_head_adapters.torchtitan.fused_loss"
 WIDTH, LENGTH, ROWS = 32, 16, 2
+_groups = {}
 
 
 @dataclasses.dataclass
@@ -50,6 +51,13 @@ class Step:
 @functools.cache
 def _use_the_cpu():
     torchtitan_setting.run_without_a_gpu()
+
+
+def _shared_group(ranks, backend=None, **options):
+    """The Trainers share their process groups, because the threads of hundreds of them would slow every test."""
+    if (key := (*ranks, backend)) not in _groups:
+        _groups[key] = dist.new_group(ranks, backend=backend, **options)
+    return _groups[key]
 
 
 def _model(job, model):
@@ -152,7 +160,8 @@ def trainer_of(job):
     _use_the_cpu()
     _clear_sharding_prop_cache()  # It would hand this Trainer the equal meshes of an earlier one, which FSDP refuses.
     interpreted = mock.patch("loss_head_adapters._common.device.is_interpreted", return_value=job.kernels == "triton")
-    with tempfile.TemporaryDirectory() as folder, interpreted:
+    groups = mock.patch("torch.distributed.device_mesh.new_group", _shared_group)
+    with tempfile.TemporaryDirectory() as folder, interpreted, groups:
         try:
             yield _config(job, folder).build()
         finally:
