@@ -30,7 +30,7 @@ CASES = {
     "distillation only": (TENSOR, SPLIT, TOP_K | {"distillation_only": True}, {"distils": "only", "clamp": None}),
     "use_fused_kernels": (TENSOR, {"fused": True}, ENTROPY | {"use_fused_kernels": True}, {}),
     "use_fused_kernels, sequence parallel": (TENSOR, SPLIT | {"fused": True}, EVERYTHING, {"distils": True}),
-    "bf16": (TENSOR, SPLIT | FUSION | {"dtype": BF16, "tied": True}, ENTROPY, {}),
+    "bf16": (TENSOR, SPLIT | FUSION | {"dtype": BF16, "tied": True}, ENTROPY | {"temperature": [1, 0.5, 2, 1]}, {}),
     "multi-token prediction": (TENSOR, SPLIT | FUSION | {"mtp_num_layers": 1}, ENTROPY, {}),
     "pipeline": (PIPELINE, SPLIT | {"fused": True, "tied": True}, EVERYTHING, {"distils": True}),
     "context": (CONTEXT, SPLIT, EVERYTHING, {"distils": True}),

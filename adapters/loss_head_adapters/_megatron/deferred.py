@@ -32,8 +32,8 @@ class DeferredLogits:
     scale: float = 1.0
     is_top1: Tensor | None = None  # The loss leaves this here for the acceptance rate of multi-token prediction.
 
-    def scores(self, labels: Tensor, **options: Any) -> Any:
-        """Returns `linear_logprobs` of these logits. Its tensors are sequence first, even after `transpose`."""
+    def scores(self, labels: Tensor, **options: Any) -> dict[str, Any]:
+        """Returns the fields of `linear_logprobs` for these logits. They are sequence first, even after `transpose`."""
         return self.head.scores(self.layer, self.hidden, self.weight, labels, logit_scale=self.scale, **options)
 
     def __mul__(self, factor: float) -> DeferredLogits:
@@ -87,8 +87,8 @@ def deferred_head(model: Any, head: FusedHead) -> Iterator[None]:
 
 def _loss(outputs: tuple[str, ...], labels: Tensor, logits: DeferredLogits) -> Tensor:
     scores = logits.scores(sequence_first(labels), outputs=outputs)
-    logits.is_top1 = scores.is_top1
-    return losses(scores)
+    logits.is_top1 = scores["is_top1"]
+    return losses(scores["logprobs"])
 
 
 _eager_loss = eager_unless_fullgraph(_loss)

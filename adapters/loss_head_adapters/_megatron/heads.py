@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,8 +20,8 @@ _WITHOUT_FUSION = "keep the logits: patch_megatron(fused_linear_cross_entropy=Fa
 _WITHOUT_US = "keep Megatron's own loss"
 
 
-def losses(scores: Any) -> Tensor:
-    return (0.0 - scores.logprobs).transpose(0, 1).contiguous()
+def losses(logprobs: Tensor) -> Tensor:
+    return (0.0 - logprobs).transpose(0, 1).contiguous()
 
 
 def sequence_first(labels: Tensor) -> Tensor:
@@ -69,8 +68,10 @@ class FusedHead:
         self._patch, self._count, self.remedy = patch, CallCounter(patch), remedy
         self._skip_ignored, self._default_budget = skip_ignored, default_budget
 
-    def scores(self, layer: Any, hidden: Tensor, weight: Tensor | None, labels: Tensor, **options: Any) -> Any:
-        """Returns `linear_logprobs` of `layer(hidden, weight=weight)`. Like `hidden`, all is sequence first."""
+    def scores(
+        self, layer: Any, hidden: Tensor, weight: Tensor | None, labels: Tensor, **options: Any
+    ) -> dict[str, Any]:
+        """Returns the fields of `linear_logprobs` for `layer(hidden, weight=weight)`. Like `hidden`, all is sequence first."""
 
         def forward(hidden: Tensor, weight: Tensor | None = None) -> tuple[dict[str, Any], None]:
             scores = self._project(layer, hidden, layer.weight if weight is None else weight, labels, options)
@@ -78,7 +79,7 @@ class FusedHead:
 
         # The kernels run as the layer's forward, because its hooks wait for the weight under `overlap_param_gather`.
         with shadowed(layer, "forward", forward):
-            return SimpleNamespace(**layer(hidden, weight=weight)[0])
+            return layer(hidden, weight=weight)[0]
 
     def _project(self, layer: Any, hidden: Tensor, weight: Any, labels: Tensor, options: dict[str, Any]) -> Any:
         bias, buffer, budget = None if layer.skip_bias_add else layer.bias, None, self._patch._memory_budget
@@ -147,9 +148,8 @@ class OutputProcessor:
         refuse_faults(output_layer, compute_language_model_loss, scale_logits)
         scale = config.mup_output_mult if config.use_mup else 1.0
         labels = sequence_first(labels)
-        return losses(
-            self._head.scores(output_layer, hidden_states, output_weight, labels, outputs=(), logit_scale=scale)
-        )
+        scores = self._head.scores(output_layer, hidden_states, output_weight, labels, outputs=(), logit_scale=scale)
+        return losses(scores["logprobs"])
 
 
 def loss_from_logits(
@@ -176,4 +176,4 @@ def loss_from_logits(
         vocab_group=None if logits.shape[-1] == whole else model.tp_group,
     )
     count.await_gradient(scores.logprobs)
-    return (losses(scores), None) if return_argmax else losses(scores)
+    return (losses(scores.logprobs), None) if return_argmax else losses(scores.logprobs)

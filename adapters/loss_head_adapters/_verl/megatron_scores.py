@@ -23,7 +23,7 @@ class _Student:
 
     def score(self, **options: Any) -> dict[str, Tensor]:
         """verl's tensors are batch first, and Megatron's hidden states are sequence first."""
-        result = vars(self._logits.scores(self._labels.transpose(0, 1), **self._options, **options))
+        result = self._logits.scores(self._labels.transpose(0, 1), **self._options, **options)
         self.scores = {name: value.transpose(0, 1).contiguous() for name, value in result.items() if value is not None}
         return self.scores
 
