@@ -69,7 +69,7 @@ os.environ["VERL_ENGINE_DEVICE"] = "cuda"  # verl registers its engines under th
 for _name in ("empty_cache", "memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"):
     setattr(torch.cpu, _name, _nothing)
 # FSDP1 refuses to broadcast the first rank's weights from the CPU, although gloo can.
-_init_utils._check_module_states_for_sync_module_states = _nothing
+_init_utils._check_module_states_for_sync_module_states = _nothing  # type: ignore[assignment]
 # verl would name a backend for the CPU twice.
 distributed.initialize_global_process_group_ray = functools.partial(
     distributed.initialize_global_process_group_ray, backend="gloo"

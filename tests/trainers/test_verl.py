@@ -272,6 +272,40 @@ def test_a_step_that_takes_no_gradient_from_the_head_is_reported(run):
     assert "its loss function takes no gradient from the head's outputs" in message
 
 
+def other_engine(verl, folder):
+    class OtherEngine(importlib.import_module("verl.workers.engine").BaseEngine):
+        def forward_backward_batch(self, *_, **__):
+            return {}
+
+    with verl.warned() as (_, messages):
+        OtherEngine().infer_batch(verl.tensordict_utils.get_tensordict({"input_ids": torch.zeros(1)}))
+    return messages
+
+
+def test_an_engine_of_another_strategy_is_reported(run):
+    (message,) = run(other_engine)
+    assert "OtherEngine: patch_verl serves only the strategies fsdp, fsdp2 and megatron" in message
+
+
+def lost_forward(verl, folder):
+    fused = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
+    with verl.built(folder, tied=True, strategy="fsdp", model=fused) as engine:
+        model, data = engine.module.module, verl.batch(engine)
+        expected = verl.step(engine, data, verl.policy_loss())
+        with verl.serving():  # Where verl's fused head is right, ours agrees with it.
+            verl.assert_same_step(verl.step(engine, data, verl.policy_loss()), expected)
+        # No module has this class, as with one that a function has made.
+        model.__class__ = type("Local", (type(model),), {"forward": type(model).forward, "__module__": "json"})
+        with verl.warned() as (_, messages):
+            verl.assert_same_step(verl.step(engine, data, verl.policy_loss()), expected, error=0)
+    return messages
+
+
+def test_verls_fused_head_stays_if_the_models_own_forward_is_lost(run):
+    (message,) = run(lost_forward)
+    assert "use_fused_kernels has replaced the model's own forward" in message
+
+
 def loss_of_sum_pi_squared(verl, folder):
     def loss(model_output, **_):
         return model_output["sum_pi_squared"].values().sum(), {}

@@ -41,9 +41,11 @@ def _watched(patch: Patch, engine: Any, run: Callable[[], Any], *, trains: bool)
 
 def has_head(engine: Any) -> bool:
     """A critic has no logits to save, and an earlier stage of Megatron's pipeline has no head."""
-    if getattr(engine.model_config, "model_type", None) == "value_model":
+    # verl's base class promises neither attribute, and a plugin may bring an engine of its own.
+    config, module = getattr(engine, "model_config", None), getattr(engine, "module", None)
+    if getattr(config, "model_type", None) == "value_model":
         return False
-    chunks = engine.module if isinstance(engine.module, list) else [engine.module]
+    chunks = module if isinstance(module, list) else [module]
     return any(getattr(_unwrapped(chunk), "post_process", True) for chunk in chunks)
 
 

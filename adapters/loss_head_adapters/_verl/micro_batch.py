@@ -108,7 +108,7 @@ class MicroBatch:
         flags = {"entropy": "calculate_entropy", "log_sum_sq_probs": "calculate_sum_pi_squared"}
         outputs = [name for name, flag in flags.items() if setting(self._batch, flag)]
         # No label is ignored, so there is nothing to gain from the host sync that finds such labels.
-        options = {"outputs": outputs, "temperature": self._temperature(), "skip_ignored": False}
+        options: dict[str, Any] = {"outputs": outputs, "temperature": self._temperature(), "skip_ignored": False}
         if "entropy" in outputs and torch.is_grad_enabled() and self._patch.loaded.kernels._takes_hints:
             options["differentiate"] = ("entropy",)
         if self._distils:

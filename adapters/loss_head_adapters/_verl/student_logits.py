@@ -60,7 +60,8 @@ class StudentLogits(Tensor):
         args, kwargs = map_stand_ins(real, (args, kwargs), cls)
         return function(*args, **kwargs)
 
-    def _values(self, logprobs: Tensor) -> Tensor:
+    def _on_own_scale(self, logprobs: Tensor) -> Tensor:
+        """Returns the entries of this tensor that have these logprobs."""
         return logprobs if self._is_normalised else logprobs + self._known.logsumexp
 
 
@@ -74,12 +75,12 @@ def _topk(logits: StudentLogits, k: int, dim: int = -1, largest: bool = True, so
     known = logits._known
     if dim not in (-1, 2) or not largest or k > known.top_ids.shape[-1]:
         return None
-    return torch.return_types.topk((logits._values(known.top_logprobs[..., :k]), known.top_ids[..., :k]))
+    return torch.return_types.topk((logits._on_own_scale(known.top_logprobs[..., :k]), known.top_ids[..., :k]))
 
 
 def _gather(logits: StudentLogits, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor | None:
     known = logits._known
-    return logits._values(known.id_logprobs) if dim in (-1, 2) and torch.equal(index, known.ids) else None
+    return logits._on_own_scale(known.id_logprobs) if dim in (-1, 2) and torch.equal(index, known.ids) else None
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
