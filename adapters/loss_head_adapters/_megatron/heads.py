@@ -71,7 +71,7 @@ class FusedHead:
     def scores(
         self, layer: Any, hidden: Tensor, weight: Tensor | None, labels: Tensor, **options: Any
     ) -> dict[str, Any]:
-        """Returns the fields of `linear_logprobs` for `layer(hidden, weight=weight)`. Like `hidden`, all is sequence first."""
+        """Returns the fields of `linear_logprobs` for this call of the layer. Every tensor is sequence first."""
 
         def forward(hidden: Tensor, weight: Tensor | None = None) -> tuple[dict[str, Any], None]:
             scores = self._project(layer, hidden, layer.weight if weight is None else weight, labels, options)
