@@ -102,7 +102,7 @@ def test_a_patch_that_is_lost_after_it_has_served_warns(ranks):
 
 def quiet(_):
     model, first_stage, critic = models.model(), models.model(post_process=False), models.model()
-    critic.output_layer = ValueHead(32, 1, device=DEVICE)
+    critic.output_layer = models.ValueHead(32, 1, device=DEVICE)
     processor = megatron_output_processor(warm_up=False)
     with patched(strict=True) as older, patched(strict=True) as patch:
         messages = train(first_stage, labelled) + train(first_stage, unlabelled)
@@ -116,13 +116,6 @@ def quiet(_):
     return messages, older.stats.served, patch.stats.served, processor.stats.served
 
 
-class ValueHead(torch.nn.Linear):
-    gather_output = False
-
-    def forward(self, hidden, **_):
-        return super().forward(hidden), None
-
-
 def test_served_steps_and_models_without_a_head_do_not_warn(ranks):
     assert ranks.run(4, quiet) == [([], 0, 4, 2)] * 4
 
@@ -130,10 +123,21 @@ def test_served_steps_and_models_without_a_head_do_not_warn(ranks):
 def hybrid(_):
     model = models.model(hybrid=True)
     with patched():
-        return models.version(), train(model, labelled), train(model, unlabelled)
+        return train(model, labelled), train(model, unlabelled)
+
+
+def test_a_hybrid_model_is_watched_too(ranks):
+    served, (message,) = ranks.run(4, hybrid)[0]
+    assert served == []
+    assert "HybridModel in an optimizer step: it is called without labels" in message
+
+
+def observed(_):
+    model = models.model()
+    with patched(True, False), mock.patch("loss_head_adapters._megatron.patch.logits_are_observed", return_value=True):
+        return train(model, labelled)
 
 
 def test_a_step_that_has_warned_of_its_cause_does_not_warn_again(ranks):
-    version, served, (message,) = ranks.run(4, hybrid)[0]
-    assert ["takes no output_processor" in text for text in served] == [True] * (version < (0, 21))
-    assert "HybridModel in an optimizer step: it is called without labels" in message
+    (message,) = ranks.run(4, observed)[0]
+    assert "an observer wants output_logits" in message
