@@ -13,12 +13,12 @@ VERL := $(VENV)-verl
 TITAN := $(VENV)-torchtitan
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil sft grpo megatron verl torchtitan test test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-overlap bench-megatron build
+.PHONY: demo distil sft grpo sampling megatron verl torchtitan test test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-overlap bench-megatron build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
-distil sft grpo: $(call installed,demo)
+distil sft grpo sampling: $(call installed,demo)
 	$(BIN)/python examples/$@.py $(ARGS)
 
 # The three Megatron targets need Python 3.12.

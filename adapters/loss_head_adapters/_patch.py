@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ._common.arguments import as_float
+from ._common.arguments import as_float, check_count
 from ._common.errors import LoadError, warn_of_fallback
 from ._loading.load import load
 from ._loading.loaded import Loaded
@@ -44,11 +44,20 @@ class Patch:
     """
 
     _served_gradient = False
+    _grad_samples: int | None = None
 
-    def __init__(self, repo_id: str | None, memory_budget: float | str | None, load_options: dict[str, Any]) -> None:
-        budget = _checked_budget(memory_budget)
+    def __init__(
+        self,
+        repo_id: str | None,
+        memory_budget: float | str | None,
+        load_options: dict[str, Any],
+        grad_samples: int | None = None,
+    ) -> None:
+        options: dict[str, Any] = {"memory_budget": _checked_budget(memory_budget)}
+        options["grad_samples"] = None if grad_samples is None else check_count("grad_samples", grad_samples, 1)
         self._loaded = load(repo_id, **load_options)
-        self._memory_budget = self._loaded.kernels._understood({"memory_budget": budget})["memory_budget"]
+        understood = self._loaded.kernels._understood(options)
+        self._memory_budget, self._grad_samples = understood["memory_budget"], understood.get("grad_samples")
         self._strict = load_options.get("strict", False)
         self._active = True
         self._cleanups: list[Callable[[], None]] = []

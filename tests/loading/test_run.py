@@ -130,6 +130,7 @@ def test_a_command_that_cannot_start_gets_one_line(monkeypatch, tmp_path, capsys
         ("", 2, "name the command"),
         ("--strict --", 2, "name the command"),
         ("--memory-budget 2GB -- absent", 2, "such as 512MiB"),
+        ("--grad-samples 0 -- absent", 2, "--grad-samples must be at least 1"),
         ("--memory-budget=-1 -- absent", 2, "such as 512MiB"),
         ("--budget=1 -- absent", 2, "unrecognized arguments"),
         ("--revision main -- absent", 2, "needs a repo_id"),

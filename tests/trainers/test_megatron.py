@@ -67,6 +67,19 @@ def test_options(ranks, options):
     assert ranks.run(4, against_stock, FUSION | {"sequence_parallel": True}, {}, (), options)[0] == [ADDING] * 2
 
 
+def errors_under_sampling(_):
+    stock = models.step(models.model())[1]
+    with patched(grad_samples=1):
+        ours = models.step(models.model())[1]
+    return {name.split(".")[-2]: (torch.dist(ours[name], g) / g.norm()).item() for name, g in stock.items()}
+
+
+def test_grad_samples_reaches_the_decoder_and_not_the_head(ranks):
+    for errors in ranks.run(4, errors_under_sampling):
+        assert errors["output_layer"] < 1e-4
+        assert 1e-3 < errors["final_layernorm"] < 1
+
+
 @pytest.mark.parametrize("route", ["unfused", "native", "te"])
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 def test_every_route_from_logits(ranks, route, dtype):

@@ -166,7 +166,7 @@ def rank():
     from loss_head_adapters._idle import _watched
     trainer = tiny.trainer("plain", tiny.model(), "out")
     trainer.train()
-    print("patches:", [(patch.loaded.source, patch._memory_budget, patch._strict) for patch in _watched])
+    print("patches:", [(p.loaded.source, p._memory_budget, p._grad_samples, p._strict) for p in _watched])
 
 transformers.Trainer
 child = multiprocessing.get_context("fork").Process(target=rank)
@@ -175,7 +175,7 @@ child.join()
 sys.exit(child.exitcode + loads())
 """
     assert main(["snapshot", str(tmp_path / "pinned")]) == 0
-    options = ["--snapshot", "pinned", "--memory-budget", "64MiB", "--strict"]
+    options = ["--snapshot", "pinned", "--memory-budget", "64MiB", "--grad-samples", "30", "--strict"]
     output, lines = run(tmp_path, *options, "--", sys.executable, "program.py", code=code, CUDA_VISIBLE_DEVICES="")
-    assert f"patches: [('snapshot', {2**26}, True)]" in output
+    assert f"patches: [('snapshot', {2**26}, 30, True)]" in output
     assert lines == ["loss-head: served 3 with patch_transformers"]

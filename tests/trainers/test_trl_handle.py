@@ -98,6 +98,8 @@ print(raised.value)
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
+        ({"grad_samples": 0}, ValueError, "grad_samples must be at least 1"),
+        ({"grad_samples": 3e3}, TypeError, "grad_samples must be an integer"),
         ({"memory_budget": "1GB"}, TypeError, "memory_budget must be a number"),
         ({"memory_budget": float("nan")}, ValueError, "memory_budget must not be negative"),
         ({"repo_id": "nobody"}, ValueError, "repo_id must name a Hub repository"),

@@ -222,7 +222,7 @@ def test_the_critic_stays_stock(run):
 def handles(verl, folder):
     with verl.built(folder) as engine:
         data, before = verl.batch(engine, temperature=0.0), dict(vars(type(engine)))
-        with verl.serving(memory_budget=numpy.int64(2**20)) as calls:
+        with verl.serving(memory_budget=numpy.int64(2**20), grad_samples=numpy.int64(9)) as calls:
             verl.step(engine, data, verl.smooth_loss)
         first, second = patch_verl(warm_up=False), patch_verl(warm_up=False)
         for patch in (first, second):
@@ -240,6 +240,7 @@ def test_the_latest_patch_serves_with_its_budget_until_it_is_undone(run):
     assert {(call["memory_budget"], call["temperature"], call["skip_ignored"]) for call in calls} == {
         (2**20, 1e-8, False)
     }
+    assert {call["grad_samples"] for call in calls} == {9}
     assert [call.get("differentiate") for call in calls] == [None, None, ("entropy",), ("entropy",)]
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from .. import _run
-from .._common.arguments import check_folder
+from .._common.arguments import check_count, check_folder
 from .._common.device import expects_triton, is_interpreted
 from .._common.drivers import unusable_gpu
 from .._common.errors import LoadError
@@ -145,6 +145,8 @@ def _run_program(arguments: argparse.Namespace) -> int:
     request = Request(repo_id, version, revision, snapshot, timeout)
     request.check()  # The program may work for minutes before it loads the kernels.
     flags = {"warm_up": arguments.warm_up, "strict": arguments.strict, "memory_budget": arguments.memory_budget}
+    if arguments.grad_samples is not None:
+        flags["grad_samples"] = check_count("--grad-samples", arguments.grad_samples, 1)
     options = request._asdict() | flags | {"snapshot": snapshot and str(snapshot)}
     return _run.execute(arguments.command, _run.environment(options))
 
@@ -179,6 +181,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run.usage = "%(prog)s [options] -- COMMAND..."
     run.add_argument("--memory-budget", type=_budget, metavar="SIZE", help="scratch for each call: 2GiB, inf or auto")
+    run.add_argument("--grad-samples", type=int, metavar="N", help="sample the hidden states' gradient; try 3000")
     run.add_argument("--strict", action="store_true", help="raise wherever there would be a fallback")
     run.add_argument("--no-warm-up", dest="warm_up", action="store_false", help="do not check the kernels at load")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")

@@ -93,6 +93,7 @@ class FusedHead:
             bias=bias,
             ignore_index=_IGNORED,
             memory_budget=self._default_budget if budget is None else budget,
+            grad_samples=self._patch._grad_samples,
             skip_ignored=self._skip_ignored,
             vocab_group=layer.tp_group,
             sequence_parallel=bool(layer.sequence_parallel),

@@ -37,6 +37,7 @@ def patch_megatron(
     *,
     repo_id: str | None = None,
     memory_budget: float | str | None = None,
+    grad_samples: int | None = None,
     skip_ignored: bool = False,
     **load_options: Any,
 ) -> Patch:
@@ -47,6 +48,7 @@ def patch_megatron(
             also in the heads of multi-token prediction.
         cross_entropy: The loss from logits, whichever implementation the config names, is `token_logprobs` in place.
         memory_budget: Bytes of scratch for each call of the fused head. The default is unlimited.
+        grad_samples: The fused head samples the hidden states' gradient, as in `linear_logprobs`.
         skip_ignored: Tokens with a negative label cost no GEMM time, for one host sync in each forward.
         load_options: `load`'s keywords. It also gets `repo_id`.
 
@@ -55,7 +57,7 @@ def patch_megatron(
     """
     check_flags(fused_linear_cross_entropy=fused_linear_cross_entropy, cross_entropy=cross_entropy)
     gpt, hybrid = _checked_models()
-    patch = _new_patch(repo_id, memory_budget, skip_ignored, load_options)
+    patch = _new_patch(repo_id, memory_budget, grad_samples, skip_ignored, load_options)
     count, processor = CallCounter(patch), OutputProcessor(patch, skip_ignored)
     fused = {gpt: "_postprocess", hybrid: "forward"} if fused_linear_cross_entropy else {}
     check = IdleCheck(patch, count, fused, cross_entropy)
@@ -83,6 +85,7 @@ def megatron_output_processor(
     *,
     repo_id: str | None = None,
     memory_budget: float | str | None = None,
+    grad_samples: int | None = None,
     skip_ignored: bool = False,
     **load_options: Any,
 ) -> OutputProcessor:
@@ -91,14 +94,18 @@ def megatron_output_processor(
     The arguments are those of `patch_megatron`. `processor.loaded` and `processor.stats` are as on its handle.
     """
     _checked_models()
-    return OutputProcessor(_new_patch(repo_id, memory_budget, skip_ignored, load_options), skip_ignored)
+    return OutputProcessor(_new_patch(repo_id, memory_budget, grad_samples, skip_ignored, load_options), skip_ignored)
 
 
 def _new_patch(
-    repo_id: str | None, budget: float | str | None, skip_ignored: bool, load_options: dict[str, Any]
+    repo_id: str | None,
+    budget: float | str | None,
+    grad_samples: int | None,
+    skip_ignored: bool,
+    load_options: dict[str, Any],
 ) -> Patch:
     check_flags(skip_ignored=skip_ignored)
-    patch = Patch(repo_id, budget, load_options)
+    patch = Patch(repo_id, budget, load_options, grad_samples)
     if not takes_vocab_group(patch):
         raise LoadError(
             f"Megatron needs kernels that take vocab_group, and the {patch.loaded.source} revision "

@@ -35,6 +35,7 @@ class Head(NamedTuple):
                 reduction="sum",
                 ignore_index=IGNORE_INDEX,
                 memory_budget=self.patch._memory_budget,
+                grad_samples=self.patch._grad_samples,
                 skip_ignored=self.skip_ignored,
                 **logit_transform(layer),
                 **_vocab_split(layer),

@@ -16,6 +16,7 @@ def patch_torchtitan(
     repo_id: str | None = None,
     *,
     memory_budget: float | str | None = None,
+    grad_samples: int | None = None,
     skip_ignored: bool = False,
     **load_options: Any,
 ) -> Patch:
@@ -23,13 +24,16 @@ def patch_torchtitan(
 
     Args:
         memory_budget: Bytes of scratch for each call of the head, or "auto", as in `linear_cross_entropy`.
+        grad_samples: Samples the gradient of the hidden states, as in `linear_logprobs`.
         skip_ignored: Ignored tokens cost no GEMM time, for one host sync in each call outside a CUDA graph.
         load_options: `load`'s keywords. It also gets `repo_id`.
 
     Raises:
         LoadError: torchtitan is missing, or its methods differ from those we know. Nothing is patched then.
     """
-    head = new_head(repo_id, memory_budget=memory_budget, skip_ignored=skip_ignored, **load_options)
+    head = new_head(
+        repo_id, memory_budget=memory_budget, grad_samples=grad_samples, skip_ignored=skip_ignored, **load_options
+    )
     from torchtitan.components.loss import ChunkedLossWrapper
 
     patch = head.patch
@@ -43,13 +47,14 @@ def new_head(
     repo_id: str | None = None,
     *,
     memory_budget: float | str | None = None,
+    grad_samples: int | None = None,
     skip_ignored: bool = False,
     **load_options: Any,
 ) -> Head:
     """Loads the kernels and starts the idle check, but changes no loss. It takes `patch_torchtitan`'s arguments."""
     check_flags(skip_ignored=skip_ignored)
     check_release()
-    patch = Patch(repo_id, memory_budget, load_options)
+    patch = Patch(repo_id, memory_budget, load_options, grad_samples)
     idle.watch(patch)
     return Head(patch, skip_ignored)
 

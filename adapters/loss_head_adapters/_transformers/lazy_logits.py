@@ -189,6 +189,8 @@ class Projection:
     ) -> Any:
         patch, operands = self._head.patch, form.applied_to(operands)
         defaults = {"vocab_size": form.shape[-1], "memory_budget": patch._memory_budget}
+        if function != "linear_jsd":
+            defaults["grad_samples"] = patch._grad_samples
         result = getattr(patch.loaded.kernels, function)(
             *(operands.hidden, operands.weight, *args),
             logit_scale=form.logit_scale,

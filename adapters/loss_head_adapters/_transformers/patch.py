@@ -48,6 +48,7 @@ def patch_transformers(
     repo_id: str | None = None,
     *,
     memory_budget: float | str | None = None,
+    grad_samples: int | None = None,
     logits: Literal["on_demand"] | None = None,
     **load_options: Any,
 ) -> ModelPatch:
@@ -56,6 +57,7 @@ def patch_transformers(
     Args:
         model: A transformers language model, or a wrapper of one such as PEFT's or DDP.
         memory_budget: Bytes of scratch for each call of the head, as in `linear_cross_entropy`.
+        grad_samples: Samples the gradient of the hidden states, as in `linear_logprobs`.
         logits: With "on_demand", `outputs.logits` is computed when it is first read. By default it is None, except
             under a Trainer that overrides `compute_loss`, `prediction_step` or `training_step`.
         load_options: `load`'s keywords. It also gets `repo_id`.
@@ -64,7 +66,7 @@ def patch_transformers(
         error = ValueError if isinstance(logits, str) else TypeError
         raise error(f"logits must be None or 'on_demand', got {logits!r}")
     target = checked_language_model(model)
-    patch = ModelPatch(repo_id, memory_budget, load_options)
+    patch = ModelPatch(repo_id, memory_budget, load_options, grad_samples)
     wrap_forward(target, patch, _deferring(target, patch, logits is not None))
     wrap_steps(patch, ModelPatch.logits, _wanting_logits)
     _idle.watch(patch, functools.partial(idle_cause, type(target)))

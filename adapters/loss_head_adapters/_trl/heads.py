@@ -88,7 +88,7 @@ class Heads:
             options = (temperature, chunk_size, softcap, logit_scale, outputs, support_ids, score_ids)
             return theirs(hidden, weight, bias, targets, *options)
         head = self._whole_head(hidden, weight, bias)
-        common = self._options(temperature, softcap, logit_scale)
+        common = self._options(temperature, softcap, logit_scale) | {"grad_samples": self._patch._grad_samples}
         common.update(labels=self._count.served(targets), skip_ignored=False)  # TRL has dropped the ignored rows.
         # "auto" adds nothing to the kernels' default in a graph or without a gradient, and ours is larger.
         is_fixed = is_compiling() or not torch.is_grad_enabled()
@@ -145,6 +145,7 @@ class Heads:
             *(head.hidden, head.weight, self._count.served(shift_labels.to(head.hidden.device))),
             **head.keywords(),
             num_items_in_batch=num_items_in_batch,
+            grad_samples=self._patch._grad_samples,
             **self._options(1.0, softcap, logit_scale),
         )
         self._count.await_gradient(result.loss)

@@ -12,11 +12,18 @@ from .._idle import trl_bases
 from .._patch import Patch
 
 
-def patch_trl(repo_id: str | None = None, *, memory_budget: float | str | None = None, **load_options: Any) -> Patch:
+def patch_trl(
+    repo_id: str | None = None,
+    *,
+    memory_budget: float | str | None = None,
+    grad_samples: int | None = None,
+    **load_options: Any,
+) -> Patch:
     """Gives TRL's trainers this head, whether they are built already or not.
 
     Args:
         memory_budget: Bytes of scratch for each call of the head, or "auto", as in `linear_logprobs`.
+        grad_samples: Samples the gradient of the hidden states, as in `linear_logprobs`. Distillation stays exact.
         load_options: `load`'s keywords. It also gets `repo_id`.
 
     Raises:
@@ -29,7 +36,7 @@ def patch_trl(repo_id: str | None = None, *, memory_budget: float | str | None =
     if not release.is_tested:
         same = "the functions that the patch replaces take the same parameters"
         warn_at_caller(f"patch_trl knows TRL {KNOWN}. TRL {release.version} is untested, but {same}", UserWarning)
-    patch = Patch(repo_id, memory_budget, load_options)
+    patch = Patch(repo_id, memory_budget, load_options, grad_samples)
     install(patch, release)
     return patch
 

@@ -18,11 +18,18 @@ from . import idle
 _KNOWN, _KNOWN_NUMBERS = "0.9.1", ["0", "9", "1"]
 
 
-def patch_verl(repo_id: str | None = None, *, memory_budget: float | str | None = None, **load_options: Any) -> Patch:
+def patch_verl(
+    repo_id: str | None = None,
+    *,
+    memory_budget: float | str | None = None,
+    grad_samples: int | None = None,
+    **load_options: Any,
+) -> Patch:
     """Gives this head to the FSDP and Megatron engines of this process, whether they are built already or not.
 
     Args:
         memory_budget: Bytes of scratch for each call of the head, or "auto", as in `linear_logprobs`.
+        grad_samples: Samples the gradient of the hidden states, as in `linear_logprobs`.
         load_options: `load`'s keywords. It also gets `repo_id`.
 
     Raises:
@@ -34,7 +41,7 @@ def patch_verl(repo_id: str | None = None, *, memory_budget: float | str | None 
     if re.findall(r"\d+", version)[:3] != _KNOWN_NUMBERS:
         same = "the functions that the patch replaces take the same parameters"
         warn_at_caller(f"patch_verl knows verl {_KNOWN}. verl {version} is untested, but {same}", UserWarning)
-    patch = Patch(repo_id, memory_budget, load_options)
+    patch = Patch(repo_id, memory_budget, load_options, grad_samples)
     for seam in _seams():
         if seam.ours is not None:
             ours = functools.partial(seam.ours, patch)
