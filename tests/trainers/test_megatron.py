@@ -69,7 +69,7 @@ def test_options(ranks, options):
 
 def errors_under_sampling(_):
     stock = models.step(models.model())[1]
-    with patched(grad_samples=1):
+    with patched(grad_samples=20):
         ours = models.step(models.model())[1]
     return {name.split(".")[-2]: (torch.dist(ours[name], g) / g.norm()).item() for name, g in stock.items()}
 

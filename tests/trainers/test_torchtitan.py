@@ -60,7 +60,7 @@ def test_the_loss_and_every_gradient_are_stock(ranks, spmd_backend, layout):
 
 
 def test_grad_samples_reaches_the_decoder_and_not_the_head(ranks):
-    for ours, _, stock in ranks.run(4, runs.ours_and_stock, Job(options={"grad_samples": 1})):
+    for ours, _, stock in ranks.run(4, runs.ours_and_stock, Job(options={"grad_samples": 20})):
         assert ours.loss == pytest.approx(stock.loss, rel=1e-6)
         errors = {name: torch.dist(ours.gradients[name], g) / g.norm() for name, g in stock.gradients.items()}
         assert errors["lm_head.weight"] < 1e-5
