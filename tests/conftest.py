@@ -14,7 +14,7 @@ SLOWEST = ("test_kernels_compile", "test_two_ranks_learn_what_one_process_learns
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 for variable in ("LOSS_HEAD_REPO", "LOSS_HEAD_SNAPSHOT"):
     os.environ.pop(variable, None)
 

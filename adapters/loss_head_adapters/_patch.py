@@ -109,6 +109,14 @@ class Patch:
     def _count_declined(self, why: str) -> None:
         self._stats.declined[why] = self._stats.declined.get(why, 0) + 1
 
+    def _report_idle(self, message: str) -> None:
+        """Warns once that a trainer went past the kernels. Raises under `strict=True`."""
+        if self._strict:
+            raise LoadError(f"{message}. strict=True does not allow the stock path")
+        if message not in self._warned:
+            self._warned.add(message)
+            warn_of_fallback(message)
+
     def _decline(self, why: str) -> None:
         """Warns, once for each reason, that a call uses the library's own head. Raises under `strict=True`."""
         self._count_declined(why)

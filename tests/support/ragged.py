@@ -97,5 +97,7 @@ if __name__ == "__main__":
     PARTS[sys.argv[1]]()
     torch.cuda.synchronize()
     print("launched all", flush=True)
-    planted_kernel[(1,)](torch.zeros(256, device=DEVICE))
+    # Freeing a temporary would meet the fault in a destructor, and abort before the sanitizer has reported it.
+    values = torch.zeros(256, device=DEVICE)
+    planted_kernel[(1,)](values)
     torch.cuda.synchronize()

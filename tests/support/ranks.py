@@ -89,11 +89,14 @@ class Ranks:
 
 @contextlib.contextmanager
 def on_the_cpu(ranks):
-    """Yields ranks that see no GPU, for code that sends tensors from rank to rank, which gloo does only on the CPU."""
+    """Yields ranks that see no GPU, for code that sends tensors from rank to rank, which gloo does only on the CPU.
+
+    Beside a GPU they take the torch backend, since such a machine's NumPy need not suit Triton's interpreter.
+    """
     if DEVICE.type == "cpu":
         yield ranks
         return
-    with contextlib.closing(Ranks(ranks.new_folder, CUDA_VISIBLE_DEVICES="")) as others:
+    with contextlib.closing(Ranks(ranks.new_folder, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0")) as others:
         yield others
 
 

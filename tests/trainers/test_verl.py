@@ -1,5 +1,6 @@
 """`patch_verl` against verl's stock FSDP engine, on four ranks over gloo. Only the ranks import verl."""
 
+import contextlib
 import importlib.util
 import shutil
 from pathlib import Path
@@ -166,7 +167,10 @@ def test_a_distillation_loss_that_reads_its_logits_gets_them(run):
 def declined_step(verl, folder, obstacle):
     fused = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
     options = {"tied": True, "strategy": "fsdp", "model": fused} if obstacle == "fused" else {}
-    with verl.built(folder, **options) as engine:
+    options |= {"model": {"enable_activation_offload": True}} if obstacle == "offload" else {}
+    idle = contextlib.nullcontext(), lambda tensor: tensor  # verl's offloader needs CUDA streams.
+    no_streams = mock.patch("verl.utils.activation_offload.get_activation_offload_context", return_value=idle)
+    with no_streams, verl.built(folder, **options) as engine:
         head = engine.module.lm_head
         if obstacle == "subclass":
             stock = type(engine).prepare_model_outputs
@@ -175,7 +179,7 @@ def declined_step(verl, folder, obstacle):
         elif obstacle == "operation":
             stock = engine.module.forward
             engine.module.forward = lambda **inputs: (out := stock(**inputs)).__class__(logits=out.logits.clamp(max=1))
-        else:
+        elif obstacle != "offload":
             head.register_forward_hook(lambda *_: None)
         data = verl.batch(engine)
         expected = verl.step(engine, data, verl.policy_loss())
@@ -191,6 +195,7 @@ def declined_step(verl, folder, obstacle):
     [
         ("hook", "may need its logits"),
         ("fused", "may need its logits"),  # verl's fused head stays, so that no logits appear.
+        ("offload", "enable_activation_offload has wrapped the head"),
         ("subclass", "Own has a prepare_model_outputs of its own"),
         ("operation", "the model applies clamp to its logits"),
     ],

@@ -123,9 +123,6 @@ def declined(_):
         processor = engine._lm_head_logits_processor
         cases = {
             "use_megatron_fsdp": mock.patch.dict(vars(engine.engine_config), use_megatron_fsdp=True),
-            "hook .*, which may need its logits": mock.patch.dict(
-                model.output_layer._forward_hooks, {-1: lambda *_: None}
-            ),
             "has replaced the model's own forward": mock.patch.object(model, "forward_backup", create=True),
             "processor of its own": mock.patch.object(engine, "_lm_head_logits_processor", side_effect=processor),
         }
@@ -140,6 +137,27 @@ def declined(_):
 
 def test_what_cannot_be_served_is_declined_by_name(cpu_ranks):
     cpu_ranks.run(4, declined)
+
+
+def hooked(_):
+    verl.start()
+    with layouts.layout(**TENSOR) as sizes, patched():
+        engine = verl.engine(sizes)
+        engine.module[0].module.output_layer.register_forward_hook(lambda *_: None)
+        with pytest.raises(LoadError, match=r"hook .*, which may need its logits.* train without patch_verl"):
+            engine.infer_batch(verl.batch())
+    with layouts.layout(tensor=1) as sizes:
+        engine = verl.engine(sizes)
+        engine.module[0].module.output_layer.register_forward_hook(lambda *_: None)
+        stock = verl.step(engine, verl.batch(), verl.loss_function())
+        with patched() as patch, pytest.warns(FallbackWarning, match="hook .*, which may need its logits"):
+            assert_same(verl.step(engine, verl.batch(), verl.loss_function()), stock)
+    return patch.stats.served
+
+
+def test_a_hook_is_declined_unless_other_ranks_share_the_head(cpu_ranks):
+    """It may be on one rank alone, whose partners would then wait in other collectives."""
+    assert cpu_ranks.run(4, hooked) == [0] * 4
 
 
 def with_other_patches(_):

@@ -103,8 +103,6 @@ def head_faults(layer: Any, loss: Any, scale: Any) -> Iterator[str]:
     for setting in ("defer_embedding_wgrad_compute", "fp8_output_proj"):
         if getattr(loss.__self__.config, setting, False):
             yield f"{setting}=True"
-    if logits_are_observed():
-        yield "an observer of output_logits"
 
     methods = "forward", "_forward_impl"
     if not all(_is_stock(getattr(layer, name, None), ColumnParallelLinear, name) for name in methods):
@@ -114,6 +112,13 @@ def head_faults(layer: Any, loss: Any, scale: Any) -> Iterator[str]:
     for setting in ("disable_grad_reduce", "explicit_expert_comm"):
         if getattr(layer, setting):
             yield f"an output_layer with {setting}=True"
+    yield from watcher_faults(layer)
+
+
+def watcher_faults(layer: Any) -> Iterator[str]:
+    """Yields the hooks and observers of the logits. Unlike a setting, one of these may be on some ranks only."""
+    if logits_are_observed():
+        yield "an observer of output_logits"
     for hook in hooks_on_outputs(layer):
         if not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS):
             yield f"the output_layer's hook {getattr(hook, '__qualname__', repr(hook))}, which may need its logits"

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._common.errors import LoadError, warn_of_fallback
 from .._patch import Patch, SharedReplacements
 
 patches: list[Patch] = []
@@ -40,16 +39,9 @@ def train_step(watched: list[Patch], theirs: Callable[..., Any], trainer: Any, *
     # A declined call has had its warning. An earlier pipeline stage has no head, and nor has a diffusion model.
     is_quiet = any(patch._served_gradient or patch.stats.declined != declined_before.get(patch) for patch in watched)
     if watched and not is_quiet and any(getattr(part, "lm_head", None) is not None for part in trainer.model_parts):
-        _report(watched[-1], trainer)
+        name = type(trainer).__name__
+        watched[-1]._report_idle(f"loss-head did not serve the loss in the first step of {name}: {_cause(trainer)}")
     return result
-
-
-def _report(patch: Patch, trainer: Any) -> None:
-    message = f"loss-head did not serve the loss in the first step of {type(trainer).__name__}: {_cause(trainer)}"
-    if patch._strict:
-        raise LoadError(f"{message}. strict=True does not allow the stock path")
-    patch._warned.add(message)
-    warn_of_fallback(message)
 
 
 def _cause(trainer: Any) -> str:

@@ -50,7 +50,10 @@ def _engine_fault(patch: Patch, engine: Any, model: Any) -> str | None:
         return f"{type(engine).__name__} has a prepare_model_outputs of its own, which may need the logits"
     if model is None:
         return "the engine's model is no transformers model with a language-model head"
-    return wrapper_fault(engine.module, model) or HeadModule(model.get_output_embeddings(), patch).fault
+    head = model.get_output_embeddings()
+    if is_written_in("verl.utils.activation_offload", head.forward):
+        return "enable_activation_offload has wrapped the head, as under FSDP2 without tied weights. Turn that off"
+    return wrapper_fault(engine.module, model) or HeadModule(head, patch).fault
 
 
 SEAMS = (

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._common.errors import LoadError, warn_of_fallback
 from .._idle import has_warned
 from .._patch import Patch
 from .._seams import Seam
@@ -62,12 +61,7 @@ def _report(patch: Patch, engine: Any, unit: str, was_called: bool) -> None:
         cause = "it never reaches the patched functions, which a subclass overrides or other code has replaced"
     else:
         cause = "patch_verl serves only the strategies fsdp, fsdp2 and megatron"
-    message = f"loss-head did not serve the head in the first {unit} of {type(engine).__name__}: {cause}"
-    if patch._strict:
-        raise LoadError(f"{message}. strict=True does not allow the stock path")
-    if message not in patch._warned:
-        patch._warned.add(message)
-        warn_of_fallback(message)
+    patch._report_idle(f"loss-head did not serve the head in the first {unit} of {type(engine).__name__}: {cause}")
 
 
 SEAMS = (

@@ -18,13 +18,14 @@ from verl.utils.megatron_utils import unwrap_model
 from .._megatron import patch as megatron_patch
 from .._megatron.deferred import acceptance_replacements, deferred_head
 from .._megatron.heads import FusedHead
-from .._megatron.rules import language_module, logit_readers, model_faults
+from .._megatron.rules import language_module, logit_readers, model_faults, refuse, watcher_faults
 from .._patch import Patch, shadowed
 from .._seams import Seam
 from . import idle, megatron_scores
 from .batches import batch_fault, is_written_in, setting
 
 _MODULE, _ENGINE = "verl.workers.engine.megatron.transformer_impl", "MegatronEngineWithLMHead"
+_REMEDY = "train without patch_verl"
 _release_fault = functools.cache(megatron_patch.release_fault)
 _heads: dict[Patch, FusedHead] = {}
 
@@ -63,7 +64,7 @@ def _forward_step(
 def _head(patch: Patch) -> FusedHead:
     if patch not in _heads:
         # No label of verl's is ignored, so there is nothing to gain from the host sync that finds such labels.
-        _heads[patch] = FusedHead(patch, "train without patch_verl", skip_ignored=False, default_budget=None)
+        _heads[patch] = FusedHead(patch, _REMEDY, skip_ignored=False, default_budget=None)
         patch._cleanups.append(lambda: _heads.__delitem__(patch))
     return _heads[patch]
 
@@ -96,6 +97,8 @@ def _loss_fault(batch: Any, loss: Any) -> str | None:
 
 
 def _head_fault(model: Any) -> str | None:
+    if model.output_layer.tp_group.size() > 1:  # If one rank alone declined, the others would wait for it.
+        refuse(watcher_faults(model.output_layer), _REMEDY)
     if (fault := next(model_faults(model), None)) is not None:
         return f"the fused head cannot serve {fault}"
     return next(logit_readers(model), None)
