@@ -88,7 +88,8 @@ class Heads:
             options = (temperature, chunk_size, softcap, logit_scale, outputs, support_ids, score_ids)
             return theirs(hidden, weight, bias, targets, *options)
         head = self._whole_head(hidden, weight, bias)
-        common = self._options(temperature, softcap, logit_scale) | {"grad_samples": self._patch._grad_samples}
+        common = self._options(temperature, softcap, logit_scale)
+        common["grad_samples"] = self._patch._grad_samples
         common.update(labels=self._count.served(targets), skip_ignored=False)  # TRL has dropped the ignored rows.
         # "auto" adds nothing to the kernels' default in a graph or without a gradient, and ours is larger.
         is_fixed = is_compiling() or not torch.is_grad_enabled()
