@@ -51,3 +51,7 @@ def test_the_readme_and_the_chart_show_the_committed_results(tmp_path):
             for family in ("loss-head", "TRL", "Liger", "torch.compile")
         ]
         assert "| **{:.2f}** | {:.2f} | {:.2f} | {:.2f} |".format(*times) in readme
+    of_floor = {(row["job"], row["name"]): row["of_floor"] for row in saved["rows"]}
+    for job in chart.DEFAULT_PANELS:
+        times = [of_floor[job, name] for name in ("loss-head", "TRL", "eager torch")]
+        assert "| **{:.2f}** | {:.2f} | {:.2f} |".format(*times) in readme
