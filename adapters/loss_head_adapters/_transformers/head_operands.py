@@ -65,13 +65,16 @@ class Operands(NamedTuple):
         return self
 
 
+def kept_gathered(parameter: Any) -> Any:
+    """ZeRO-3 empties a Parameter when its gather ends, and a view keeps the gathered memory."""
+    return parameter.view_as(parameter) if hasattr(parameter, "ds_id") else parameter
+
+
 def lasting_operands(linear: nn.Module, hidden: Tensor) -> Operands:
     """Returns the operands of a linear layer that is being called, in a form that outlives the call."""
 
     def lasting(parameter: Any) -> Any:
-        # ZeRO-3 empties the Parameter, and a view keeps the gathered memory. FSDP frees the memory itself.
-        if hasattr(parameter, "ds_id"):
-            return parameter.view_as(parameter)
-        return parameter.clone() if parameter is not None and "_is_fsdp_managed_module" in vars(linear) else parameter
+        is_freed = parameter is not None and "_is_fsdp_managed_module" in vars(linear)  # FSDP frees the memory itself.
+        return parameter.clone() if is_freed else kept_gathered(parameter)
 
     return Operands(hidden, lasting(linear.weight), lasting(linear.bias))

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from .._common.operands import Modes, operand_fault, transform_fault
 from .._compiling import CallCounter, needs_whole_graph
 from .._patch import Patch
-from .._transformers.head_operands import Operands
+from .._transformers.head_operands import Operands, kept_gathered
 from .adapted_heads import AdaptedWeight, refusal
 from .one_pass import scores_in_one_pass
 from .token_scores import IGNORED
@@ -248,10 +248,9 @@ class Heads:
         """Returns the operands in the dtype that TRL would use. A sharded head stays gathered until backward ends."""
         if isinstance(weight, AdaptedWeight):
             return weight.operands(hidden, self._patch)
-        # ZeRO-3 empties a Parameter when the gather ends. A view keeps the gathered memory, so backward needs no
-        # second gather, and no rank can wait for one that another rank skips.
+        # The head stays gathered for backward, so that no rank can wait for a gather that another rank skips.
         with self._gather(weight, bias):
-            weight, bias = (p.view_as(p) if hasattr(p, "ds_id") else p for p in (weight, bias))
+            weight, bias = kept_gathered(weight), kept_gathered(bias)
         if torch.is_autocast_enabled(hidden.device.type) or weight.dtype == hidden.dtype:
             return Operands(hidden, weight, bias)
         # `cast_lm_head_to_fp32` casts 16-bit states to FP32 to get FP32 logits. The kernels give those from 16-bit
