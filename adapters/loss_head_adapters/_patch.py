@@ -163,6 +163,11 @@ def stock(value: Any) -> Any:
     return value
 
 
+def module_of(function: Any) -> str:
+    """Names the module that a function was written in. `functools.wraps` copies `__module__` to a foreign wrapper."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
 def replace(owner: Any, name: str, ours: Callable[..., Any], is_active: Callable[[], bool]) -> Callable[[], None]:
     """Sends calls of a function, or of an autograd Function's `apply`, to `ours(previous, ...)` while `is_active()`.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._common.errors import LoadError
 from .._common.operands import hooks_on_outputs, operand_fault
 from .._compiling import constant_result
-from .._patch import stock
+from .._patch import module_of, stock
 
 # Hooks from these packages only gather and release parameters. They do not read the layer's output.
 _SHARDERS = ("megatron.core.distributed", "megatron_fsdp", "torch.distributed.fsdp")
@@ -53,8 +53,7 @@ def refuse(faults: Iterator[str], otherwise: str) -> None:
 
 @constant_result
 def is_megatrons(function: Any) -> bool:
-    """Looks at the function's globals, because `functools.wraps` copies `__module__` to a foreign wrapper."""
-    return getattr(stock(function), "__globals__", {}).get("__name__", "").startswith("megatron.core.")
+    return module_of(stock(function)).startswith("megatron.core.")
 
 
 def _is_stock(method: Any, owner: type, name: str) -> bool:

@@ -27,7 +27,4 @@ def hook_models(module: Any, patcher: Patcher) -> None:
 
 
 def _patch(patcher: Patcher) -> None:
-    if (fault := _fault()) is not None:
-        patcher.refused(fault, has_substitute=False)
-    else:
-        patcher.ensure(_megatron.patch_megatron, _megatron.active_patches())
+    patcher.ensure_unless(_fault(), _megatron.patch_megatron, _megatron.active_patches())

@@ -52,6 +52,13 @@ class Patcher:
             self._ours.add(patch)
             self._count(patch, adapter.__name__)
 
+    def ensure_unless(self, fault: str | None, adapter: Callable[..., Patch], present: Iterable[Patch]) -> None:
+        """Patches a library that no other adapter can serve. `fault` says why this one refuses its release."""
+        if fault is None:
+            self.ensure(adapter, present)
+        else:
+            self.refused(fault, has_substitute=False)
+
     def refused(self, fault: str, *, has_substitute: bool) -> None:
         """Notes that an adapter refuses the installed release. Without another adapter to try, that is a fallback."""
         if not has_substitute and self._options["strict"]:

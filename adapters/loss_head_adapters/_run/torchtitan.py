@@ -31,7 +31,4 @@ def hook_trainers(module: Any, patcher: Patcher) -> None:
 
 
 def _patch(patcher: Patcher) -> None:
-    if (fault := _fault()) is not None:
-        patcher.refused(fault, has_substitute=False)
-    else:
-        patcher.ensure(_torchtitan.patch_torchtitan, _torchtitan.active_patches())
+    patcher.ensure_unless(_fault(), _torchtitan.patch_torchtitan, _torchtitan.active_patches())

@@ -74,10 +74,7 @@ def _hook(patcher: Patcher, base: Any) -> None:
 def _patch(patcher: Patcher, engine: Any) -> None:
     if _is_critic(engine):
         return
-    if (fault := _fault()) is not None:
-        patcher.refused(fault, has_substitute=False)
-    else:
-        patcher.ensure(_verl.patch_verl, _verl.active_patches())
+    patcher.ensure_unless(_fault(), _verl.patch_verl, _verl.active_patches())
 
 
 def _is_critic(engine: Any) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 
 from .._common.errors import LoadError
 from .._common.operands import hooks_on_outputs, operand_fault, transform_fault
+from .._patch import module_of
 from .._transformers.head_module import hook_fault
 
 _SOFT_CAPPED = "torchtitan.models.muse_glimmer.model.SoftCappedLinear.forward"
@@ -17,8 +18,7 @@ _CROSS_ENTROPY = "torchtitan.components.loss.cross_entropy_loss"
 
 
 def _name(function: Any) -> str:
-    """Looks at the function's globals, because `functools.wraps` copies `__module__` to a foreign wrapper."""
-    return f"{getattr(function, '__globals__', {}).get('__name__')}.{getattr(function, '__qualname__', None)}"
+    return f"{module_of(function)}.{getattr(function, '__qualname__', None)}"
 
 
 def tp_group() -> Any:

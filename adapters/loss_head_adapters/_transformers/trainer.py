@@ -13,7 +13,7 @@ from typing import Any
 
 from .._common.callers import calling_trainer
 from .._idle import is_from_trl, language_models, option_cause
-from .._patch import Patch, SharedReplacements, stock
+from .._patch import Patch, SharedReplacements, module_of, stock
 from .models import language_model
 from .wrapping import is_patched, patches_of
 
@@ -71,9 +71,8 @@ def trainer_may_read_logits(model: Any) -> bool:
 
 
 def _is_stock(method: Any) -> bool:
-    """Looks at the function's globals, because `functools.wraps` gives an override the stock `__module__`."""
-    scope = getattr(stock(getattr(method, "__func__", method)), "__globals__", {})
-    return scope.get("__name__") in ("transformers.trainer", "transformers.trainer_seq2seq")
+    module = module_of(stock(getattr(method, "__func__", method)))
+    return module in ("transformers.trainer", "transformers.trainer_seq2seq")
 
 
 def idle_cause(model_class: type, patch: Patch, trainer: Any) -> str | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from verl.utils import tensordict_utils
 
 from .._common.errors import LoadError
-from .._patch import Patch, stock
+from .._patch import Patch, module_of, stock
 
 _MOST_TOP_K = 4096  # The kernels take no larger `top_k`.
 LEAST_TEMPERATURE = 1e-8  # verl raises a lower one to this.
@@ -30,6 +30,15 @@ def batch_fault(patch: Patch, batch: Any) -> str | None:
     return None
 
 
+def score_options(patch: Patch, entropy: bool, sum_pi_squared: bool) -> dict[str, Any]:
+    """Returns the keywords of `linear_logprobs` for the scores that verl asks for."""
+    wanted = {"entropy": entropy, "log_sum_sq_probs": sum_pi_squared}
+    options: dict[str, Any] = {"outputs": [name for name in wanted if wanted[name]]}
+    if entropy and torch.is_grad_enabled() and patch.loaded.kernels._takes_hints:
+        options["differentiate"] = ("entropy",)
+    return options
+
+
 def refusing_gradient(sum_pi_squared: Tensor) -> Tensor:
     """verl only reads this score. A loss that depended on it would lose a part of its gradient without a word."""
 
@@ -42,5 +51,5 @@ def refusing_gradient(sum_pi_squared: Tensor) -> Tensor:
 
 
 def is_written_in(module: str, method: Any) -> bool:
-    """Returns whether an engine's method is verl's own. It does not ask `__module__`, which a wrapper would copy."""
-    return getattr(stock(getattr(method, "__func__", None)), "__globals__", {}).get("__name__") == module
+    """Returns whether an engine's method is verl's own."""
+    return module_of(stock(getattr(method, "__func__", None))) == module

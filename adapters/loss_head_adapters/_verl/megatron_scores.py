@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._megatron.deferred import DeferredLogits
 from .._patch import Patch
-from .batches import LEAST_TEMPERATURE, refusing_gradient
+from .batches import LEAST_TEMPERATURE, refusing_gradient, score_options
 
 
 class _Student:
@@ -56,14 +55,11 @@ def logits_processor(
             batch=batch,
             data_format=data_format,
         )
-    wanted = {"entropy": calculate_entropy, "log_sum_sq_probs": calculate_sum_pi_squared}
-    options: dict[str, Any] = {"outputs": [name for name in wanted if wanted[name]]}
+    options = score_options(patch, calculate_entropy, calculate_sum_pi_squared)
     if isinstance(batch["temperature"], Tensor):
         options["temperature"] = temperature.transpose(0, 1).clamp_min(LEAST_TEMPERATURE)
     else:
         options["temperature"] = max(float(batch["temperature"]), LEAST_TEMPERATURE)
-    if calculate_entropy and torch.is_grad_enabled() and patch.loaded.kernels._takes_hints:
-        options["differentiate"] = ("entropy",)
 
     student, results = _Student(logits, label, options), {}
     if distillation_use_topk:

@@ -19,7 +19,7 @@ from .._transformers.anchors import anchor_of, tied
 from .._transformers.deferral import Deferral
 from .._transformers.head_operands import Operands
 from .._transformers.lazy_logits import LazyLogits, map_stand_ins, real
-from .batches import LEAST_TEMPERATURE, refusing_gradient, setting
+from .batches import LEAST_TEMPERATURE, refusing_gradient, score_options, setting
 from .student_logits import Known, StudentLogits
 
 
@@ -105,16 +105,14 @@ class MicroBatch:
         return anchor_of(compute(projection.operands), *projection.operands)
 
     def _options(self) -> dict[str, Any]:
-        flags = {"entropy": "calculate_entropy", "log_sum_sq_probs": "calculate_sum_pi_squared"}
-        outputs = [name for name, flag in flags.items() if setting(self._batch, flag)]
+        asked = (setting(self._batch, flag) for flag in ("calculate_entropy", "calculate_sum_pi_squared"))
+        options = score_options(self._patch, *asked)
         # No label is ignored, so there is nothing to gain from the host sync that finds such labels.
-        options: dict[str, Any] = {"outputs": outputs, "temperature": self._temperature(), "skip_ignored": False}
-        if "entropy" in outputs and torch.is_grad_enabled() and self._patch.loaded.kernels._takes_hints:
-            options["differentiate"] = ("entropy",)
+        options |= {"temperature": self._temperature(), "skip_ignored": False}
         if self._distils:
             ids = self._batch["teacher_ids"].values()
             self._ids = ulysses.slice_input_tensor(ids, dim=0) if self._engine.use_ulysses_sp else ids
-            options |= {"ids": self._ids, "top_k": ids.shape[-1], "outputs": [*outputs, "logsumexp"]}
+            options |= {"ids": self._ids, "top_k": ids.shape[-1], "outputs": [*options["outputs"], "logsumexp"]}
         return options
 
     def _temperature(self) -> float | Tensor:
