@@ -44,7 +44,6 @@ class Patch:
     """
 
     _served_gradient = False
-    _grad_samples: int | None = None
 
     def __init__(
         self,
@@ -53,21 +52,15 @@ class Patch:
         load_options: dict[str, Any],
         grad_samples: int | None = None,
     ) -> None:
-        options: dict[str, Any] = {"memory_budget": _checked_budget(memory_budget)}
-        options["grad_samples"] = None if grad_samples is None else check_count("grad_samples", grad_samples, 1)
+        self._memory_budget = _checked_budget(memory_budget)
+        self._grad_samples = None if grad_samples is None else check_count("grad_samples", grad_samples, 1)
         self._loaded = load(repo_id, **load_options)
-        understood = self._loaded.kernels._understood(options)
-        self._memory_budget, self._grad_samples = understood["memory_budget"], understood.get("grad_samples")
+        self._loaded.kernels._understood({"grad_samples": self._grad_samples})  # This raises before the job starts.
         self._strict = load_options.get("strict", False)
         self._active = True
         self._cleanups: list[Callable[[], None]] = []
         self._warned: set[str] = set()
         self._stats = Stats()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from an earlier release has no counts."""
-        self._stats = Stats()
-        vars(self).update(state)
 
     @property
     def loaded(self) -> Loaded:

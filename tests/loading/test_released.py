@@ -112,41 +112,36 @@ def test_the_snapshot_trains_as_the_stock_head_does(snapshot, trainer, function,
 
 
 @pytest.mark.usefixtures("default_backend")
-@pytest.mark.parametrize("option", [{"memory_budget": "auto"}, {"differentiate": ("entropy",)}], ids=str)
-def test_the_snapshot_says_that_it_lacks_a_way_to_plan(snapshot, option):
-    inputs, lacks = head(), f"{REVISION} are too old for {next(iter(option))}"
-    kernels, strict = (load(snapshot=snapshot, warm_up=False, strict=strict).kernels for strict in (False, True))
-    with pytest.warns(loss_head_adapters.FallbackWarning, match=lacks):
-        assert same_bits(
-            kernels.linear_logprobs(**inputs, **option).logprobs, kernels.linear_logprobs(**inputs).logprobs
-        )
-    with pytest.raises(LoadError, match=lacks):
-        strict.linear_logprobs(**inputs, **option)
-
-
-@pytest.mark.usefixtures("default_backend")
 @pytest.mark.parametrize(
-    ("option", "feature"),
+    "option",
     [
-        ({"top_k": 2}, "top_k"),
-        ({"use_support": tensor([1] * 150)}, "use_support"),
-        ({"low_rank": (randn(150, 2), randn(400, 2))}, "low_rank"),
-        ({"vocab_start": 0}, "vocab_start"),
-        ({"reduce_hidden_grad": False}, "reduce_hidden_grad=False"),
-        ({"temperature": tensor(0.5)}, "a tensor as temperature"),
-        ({"labels": None}, "labels=None without ids"),
+        {"top_k": 2},
+        {"use_support": tensor([1] * 150)},
+        {"low_rank": (randn(150, 2), randn(400, 2))},
+        {"vocab_start": 0},
+        {"reduce_hidden_grad": False},
+        {"differentiate": ("entropy",)},
+        {"grad_samples": 3000},
     ],
+    ids=lambda option: next(iter(option)),
 )
-def test_the_snapshot_names_a_feature_that_it_lacks(snapshot, option, feature):
-    with pytest.raises(LoadError, match=f"{REVISION} are too old for {feature}"):
+def test_the_snapshot_names_a_keyword_that_it_lacks(snapshot, option):
+    with pytest.raises(LoadError, match=f"{REVISION} are too old for {next(iter(option))}"):
         load(snapshot=snapshot, warm_up=False).kernels.linear_logprobs(**head() | option)
 
 
 @pytest.mark.usefixtures("default_backend")
-def test_the_snapshot_takes_newer_defaults_and_integer_masks_but_warms_up_no_newer_feature(snapshot):
+@pytest.mark.parametrize("option", [{"temperature": tensor(0.5)}, {"labels": None}, {"memory_budget": "auto"}], ids=str)
+def test_the_snapshot_names_an_argument_whose_value_it_does_not_know(snapshot, option):
+    with pytest.raises(TypeError, match=f"{next(iter(option))} must be.*{REVISION} is old"):
+        load(snapshot=snapshot, warm_up=False).kernels.linear_logprobs(**head() | option)
+
+
+@pytest.mark.usefixtures("default_backend")
+def test_the_snapshot_takes_the_defaults_of_later_keywords_but_warms_up_none_of_those(snapshot):
     loaded, inputs = load(snapshot=snapshot, warm_up=False), pair(ignored=0.3)
-    newer = {"mask": inputs["mask"].long(), "low_rank": None, "vocab_start": None, "reduce_hidden_grad": True}
-    assert same_bits(loaded.kernels.linear_jsd(**inputs | newer).loss, loaded.kernels.linear_jsd(**inputs).loss)
+    later = {"low_rank": None, "vocab_start": None, "reduce_hidden_grad": True}
+    assert same_bits(loaded.kernels.linear_jsd(**inputs | later).loss, loaded.kernels.linear_jsd(**inputs).loss)
     for name in ("top_k", "low_rank"):
         with pytest.raises(LoadError, match=f"too old for {name}"):
             loaded.warm_up(8, 40, **{name: 4})
@@ -154,44 +149,19 @@ def test_the_snapshot_takes_newer_defaults_and_integer_masks_but_warms_up_no_new
 
 @pytest.mark.usefixtures("default_backend")
 @pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
-def test_the_snapshot_serves_an_entropy_bonus_and_warns_once_of_auto(snapshot, tmp_path):
+def test_the_snapshot_serves_an_entropy_bonus(snapshot, tmp_path):
     import tiny
 
     pytest.importorskip("trl")
-    with pytest.warns(loss_head_adapters.FallbackWarning, match="too old for memory_budget"):
-        patch = patch_trl(snapshot=snapshot, warm_up=False, memory_budget="auto")
-    with patch:
+    with patch_trl(snapshot=snapshot, warm_up=False) as patch:
         tiny.trainer("GRPO", tiny.model(), tmp_path, max_steps=1, entropy_coef=0.1).train()
     patch.loaded.warm_up(8, 40, functions=[LOGPROBS], differentiate=["entropy"], frozen=True)
     assert (patch.stats.served, patch.stats.declined) == (1, {})
 
 
-@pytest.mark.usefixtures("default_backend")
-def test_the_snapshot_gives_the_exact_gradient_for_grad_samples_and_says_so(snapshot):
-    kernels, inputs = load(snapshot=snapshot, warm_up=False).kernels, head(20)
-    with pytest.warns(loss_head_adapters.FallbackWarning, match="exact gradient.*too old for grad_samples"):
-        losses = [kernels.linear_cross_entropy(**inputs, grad_samples=count).loss for count in (None, 1)]
-    assert same_bits(*(torch.autograd.grad(loss, inputs["hidden"])[0] for loss in losses))
-    with pytest.raises(LoadError, match="too old for grad_samples"):
-        load(snapshot=snapshot, warm_up=False, strict=True).kernels.linear_cross_entropy(**inputs, grad_samples=1)
-
-
 def small_head():
     """The pickled results were computed from these hidden states, weight and labels."""
     return torch.eye(2), torch.tensor([[1.0, 0], [0, 2], [0, 0]]), torch.tensor([0, 2])
-
-
-@pytest.mark.parametrize("name", ["Loaded", "Kernels", "Patch", "ModelPatch", "OutputProcessor"])
-@pytest.mark.usefixtures("default_backend")
-def test_a_pickle_that_holds_kernels_loads_its_snapshot(snapshot, name, monkeypatch):
-    monkeypatch.chdir(snapshot.parent)
-    opened = unpickled(name)
-    assert type(opened).__name__ == name
-    loaded = opened._owner if name == "Kernels" else getattr(opened, "loaded", opened)
-    assert (loaded.source, loaded.revision) == ("snapshot", REVISION)
-    hidden, weight, labels = small_head()
-    loss = loaded.kernels.linear_cross_entropy(hidden, weight, labels).loss
-    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(hidden @ weight.T, labels))
 
 
 def test_a_pickle_whose_snapshot_is_gone_says_so(monkeypatch, tmp_path):

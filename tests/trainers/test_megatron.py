@@ -306,8 +306,8 @@ def test_other_signatures_and_bad_arguments_patch_nothing(ranks):
 def from_the_hub(group, older):
     models.start()
     options = {"repo_id": REPO, "timeout": 120, "strict": True}
-    with pytest.raises(LoadError, match=f"take vocab_group, and the hub revision {older} is older"):
-        patched(revision=older, **options)
+    with pytest.raises(LoadError, match=f"revision {older} are too old for vocab_group"):
+        against_stock(group, SETTINGS["all at once"][0], {}, (), options | {"revision": older})
     with patched(**options) as patch:
         revision = patch.loaded.source, patch.loaded.revision
     return revision, against_stock(group, SETTINGS["all at once"][0], {}, (), options)
@@ -315,7 +315,8 @@ def from_the_hub(group, older):
 
 def test_kernels_from_the_hub(ranks, hub, tmp_path):
     pytest.importorskip("kernels")
-    older = hub.publish(build("\ndef linear_cross_entropy(hidden, weight, labels): ...\n"))
+    functions = "token_logprobs, linear_logprobs, linear_cross_entropy, linear_jsd"
+    older = hub.publish(build(f"\nfor _f in ({functions}):\n    del _f.__wrapped__.__kwdefaults__['vocab_group']\n"))
     commit = hub.publish()
     ranks.close()  # The Hub's client reads its settings once, so the ranks start with them.
     with mock.patch.dict("os.environ", environment(tmp_path, HF_ENDPOINT=hub.url), clear=True):

@@ -205,7 +205,7 @@ def test_a_batch_of_mixed_adapters_keeps_the_stock_path():
 
 
 @quickly
-def test_kernels_from_before_low_rank_decline_lora_and_serve_the_rest(tmp_path):
+def test_kernels_from_before_low_rank_refuse_lora_and_serve_the_rest(tmp_path):
     shutil.unpack_archive(Path(__file__).parents[1] / "loading/snapshot_53c4088.tar.xz", tmp_path, filter="data")
     for name in ("lora", "merged", "tied tokens"):
         stock, expected = step(model := HEADS[name][0]())

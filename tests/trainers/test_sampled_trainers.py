@@ -1,14 +1,13 @@
 """`grad_samples` through the patches of TRL and transformers, and through `score`."""
 
 import shutil
-import warnings
 
 import numpy as np
 import pytest
 import torch
 
 import tiny
-from loss_head_adapters import FallbackWarning, patch_trl, score
+from loss_head_adapters import LoadError, patch_trl, score
 from patching import gradients_of, patched, step
 from processes import SUPPORT
 from tiny import watching
@@ -49,12 +48,7 @@ def test_trl_samples_all_but_a_divergence(kind, expected, tmp_path):
     assert {options.get("grad_samples") for _, options in calls} == {expected}
 
 
-def test_older_kernels_warn_once_and_train_exactly(tmp_path):
+def test_older_kernels_are_refused_before_the_first_step(tmp_path):
     shutil.unpack_archive(SUPPORT.parent / "loading/snapshot_53c4088.tar.xz", tmp_path / "snapshot", filter="data")
-    expected = step(model := tiny.model())[1]
-    with pytest.warns(FallbackWarning, match="too old for grad_samples"):
-        patch = patched(model, snapshot=tmp_path / "snapshot", grad_samples=1)
-    with patch, warnings.catch_warnings():
-        warnings.simplefilter("error", FallbackWarning)
-        tiny.assert_same_tensors(step(model)[1], expected)
-    assert patch.stats.served == 1
+    with pytest.raises(LoadError, match="too old for grad_samples"):
+        patched(tiny.model(), snapshot=tmp_path / "snapshot", grad_samples=1)

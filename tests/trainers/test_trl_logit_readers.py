@@ -72,7 +72,7 @@ def test_kernels_from_before_low_rank_serve_these_and_refuse_lora_on_the_fused_h
         with serving(RUNS[name][-1], snapshot=snapshot):
             assert_same_training(train(build(name, tmp_path, **ONE_STEP)), expected)
     with patch_trl(snapshot=snapshot, warm_up=False), pytest.raises(LoadError, match="too old for low_rank"):
-        build("nll-head-lora", tmp_path)
+        build("nll-head-lora", tmp_path, **ONE_STEP).train()
 
 
 @quickly

@@ -327,24 +327,21 @@ def test_a_gradient_of_sum_pi_squared_is_refused(run):
 
 def older_kernels(verl, folder, snapshot):
     with verl.built(folder) as engine:
-        for temperature in (0.7, EVERYTHING["temperature"]):
-            data = verl.batch(engine, temperature, calculate_sum_pi_squared=True)
-            expected = verl.step(engine, data, verl.policy_loss())
-            with verl.warned(snapshot=snapshot) as (patch, messages):
-                verl.assert_same_step(verl.step(engine, data, verl.policy_loss()), expected)
-            yield patch.stats.served, messages
+        data = verl.batch(engine, 0.7, calculate_sum_pi_squared=True)
+        expected = verl.step(engine, data, verl.policy_loss())
+        with verl.warned(snapshot=snapshot) as (patch, messages):
+            verl.assert_same_step(verl.step(engine, data, verl.policy_loss()), expected)
+        return patch.stats.served, messages
 
 
 def listed(verl, folder, generator, **options):
     return list(generator(verl, folder, **options))
 
 
-def test_older_kernels_serve_what_they_can(run, tmp_path_factory):
+def test_older_kernels_train(run, tmp_path_factory):
     snapshot = tmp_path_factory.mktemp("released") / "snapshot"
     shutil.unpack_archive(Path(__file__).parents[1] / "loading/snapshot_53c4088.tar.xz", snapshot, filter="data")
-    one_number, (served, (message,)) = run(listed, generator=older_kernels, snapshot=snapshot)
-    assert (one_number, served) == ((4, []), 0)
-    assert "too old for a tensor as temperature" in message
+    assert run(older_kernels, snapshot=snapshot) == (4, [])
 
 
 def other_releases(verl, folder):

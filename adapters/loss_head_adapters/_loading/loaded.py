@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import inspect
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Literal
@@ -16,7 +15,7 @@ from .._common.functions import FUNCTIONS
 from .._warmup.rehearsal import Model, rehearsal_for, self_check
 from .._warmup.warm_up import check_options, triton_fault
 from .builds import Found, Source
-from .older_kernels import for_older_kernels, newer_feature
+from .keywords import later_keywords, without_later_keywords
 
 
 class Kernels:
@@ -27,55 +26,36 @@ class Kernels:
 
     def __init__(self, module: ModuleType, owner: Loaded) -> None:
         self._module, self._owner, self._auto = module, owner, "torch"
-        keywords = getattr(inspect.unwrap(module.linear_logprobs), "__kwdefaults__", None) or ()
-        # The revision that added the first keyword also added `memory_budget="auto"`, and the second stands for all
-        # that `newer_feature` names.
-        self._takes_hints, self._takes_top_k = "differentiate" in keywords, "top_k" in keywords
-        self._takes_samples = "grad_samples" in keywords
+        self._later = later_keywords(module)
 
-    def _understood(
-        self, options: dict[str, Any], args: tuple[Any, ...] = (), labels_at: int | None = None
-    ) -> dict[str, Any]:
-        """Returns the options in a form that these kernels take.
+    def takes(self, keyword: str) -> bool:
+        """Returns False for a keyword that was added to the functions after this revision."""
+        return keyword not in self._later
 
-        A feature that they are too old for raises if it changes results, and is left out if it only saves time.
-        """
-        if not self._takes_samples and "grad_samples" in options:
-            options = dict(options)
-            if options.pop("grad_samples") is not None:
-                self._owner._lacks("grad_samples", "the exact gradient", "which is slower")
-        if self._takes_top_k:
-            return options
-        if (feature := newer_feature(args, options, labels_at)) is not None:
-            raise LoadError(f"{self._owner._too_old(feature)}. Load a newer revision, or write the snapshot again")
-        options = for_older_kernels(options)
-        if self._takes_hints:
-            return options
-        if options.pop("differentiate", None):
-            self._owner._lacks("differentiate")
-        if isinstance(budget := options.get("memory_budget"), str) and budget == "auto":
-            self._owner._lacks('memory_budget="auto"')
-            options["memory_budget"] = None
-        return options
+    def _understood(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Returns the options in a form that this revision takes, or raises `LoadError` with the one that it lacks."""
+        return without_later_keywords(options, self._later, self._owner.revision) if self._later else options
 
-    def _backend(self, name: str) -> str:
-        return self._auto if name == "auto" else name
+    def _call(self, name: str, args: tuple[Any, ...], backend: str, options: dict[str, Any]) -> Any:
+        backend = self._auto if backend == "auto" else backend
+        try:
+            return getattr(self._module, name)(*args, backend=backend, **self._understood(options))
+        except TypeError as error:
+            if not self._later:
+                raise
+            raise TypeError(f"{error}. Revision {self._owner.revision} is old, and a newer one may take this") from None
 
     def token_logprobs(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        options = self._understood(options, args, labels_at=1)
-        return self._module.token_logprobs(*args, backend=self._backend(backend), **options)
+        return self._call("token_logprobs", args, backend, options)
 
     def linear_logprobs(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        options = self._understood(options, args, labels_at=2)
-        return self._module.linear_logprobs(*args, backend=self._backend(backend), **options)
+        return self._call("linear_logprobs", args, backend, options)
 
     def linear_cross_entropy(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        options = self._understood(options, args)
-        return self._module.linear_cross_entropy(*args, backend=self._backend(backend), **options)
+        return self._call("linear_cross_entropy", args, backend, options)
 
     def linear_jsd(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
-        options = self._understood(options, args)
-        return self._module.linear_jsd(*args, backend=self._backend(backend), **options)
+        return self._call("linear_jsd", args, backend, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner, "kernels")
@@ -178,15 +158,6 @@ class Loaded:
         check_options(self._found.module, rehearsal)
         if self.backend == "triton":
             self._fall_back(triton_fault(self._found.module, rehearsal))
-
-    def _too_old(self, feature: str) -> str:
-        return f"the kernels of revision {self.revision} are too old for {feature}"
-
-    def _lacks(self, option: str, substitute: str = "the default plan", how: str = "with the same results") -> None:
-        why = self._too_old(option)
-        if self._strict:
-            raise LoadError(f"{why}. strict=True does not allow {substitute} in its place")
-        warn_of_fallback(f"loss-head is using {substitute}, {how}: {why}")
 
     def _fall_back(self, fault: str | None) -> None:
         if fault is None:

@@ -105,17 +105,7 @@ def _new_patch(
     load_options: dict[str, Any],
 ) -> Patch:
     check_flags(skip_ignored=skip_ignored)
-    patch = Patch(repo_id, budget, load_options, grad_samples)
-    if not takes_vocab_group(patch):
-        raise LoadError(
-            f"Megatron needs kernels that take vocab_group, and the {patch.loaded.source} revision "
-            f"{patch.loaded.revision} is older. Name a later revision, or make a new snapshot"
-        )
-    return patch
-
-
-def takes_vocab_group(patch: Patch) -> bool:
-    return "vocab_group" in _signature(patch.loaded._found.module.linear_cross_entropy).parameters
+    return Patch(repo_id, budget, load_options, grad_samples)
 
 
 _signature = functools.lru_cache(maxsize=64)(inspect.signature)

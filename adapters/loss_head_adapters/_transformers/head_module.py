@@ -92,7 +92,7 @@ class HeadModule:
 
     def _layer_fault(self) -> str | None:
         projections, wrappers = self._layers.projections(), self._layers.wrappers
-        if fault := self._layers.lora_fault(self.patch.loaded):
+        if fault := self._layers.lora_fault():
             return fault
         for linear in projections:
             if getattr(getattr(linear, forward_slot(linear)), "__func__", None) is not nn.Linear.forward:

@@ -74,7 +74,7 @@ class Layers(NamedTuple):
     def lora_rank(self) -> int:
         return sum(layer.r[name] for layer, name in self.loras)
 
-    def lora_fault(self, loaded: Loaded) -> str | None:
+    def lora_fault(self) -> str | None:
         for layer, name in self.loras:
             if layer.use_dora.get(name):
                 return "it has DoRA, which rescales each row of the adapted weight"
@@ -82,13 +82,11 @@ class Layers(NamedTuple):
                 return f"its LoRA is a {type(variant).__name__}, which has a forward of its own"
         if self.lora_rank() > _MOST_RANK:
             return f"its LoRA has rank {self.lora_rank()}, and the kernels take at most {_MOST_RANK}"
-        if self.loras and not loaded.kernels._takes_top_k:
-            return f"it has LoRA, and {loaded._too_old('low_rank')}"
         return None
 
     def spare_rank(self, loaded: Loaded) -> int:
         """Returns how many columns of `low_rank` LoRA leaves for trainable tokens."""
-        return _MOST_RANK - self.lora_rank() if loaded.kernels._takes_top_k else 0
+        return _MOST_RANK - self.lora_rank() if loaded.kernels.takes("low_rank") else 0
 
 
 def _applied(layer: Any, own: Any) -> list[str]:

@@ -50,7 +50,7 @@ class Heads:
         return _call_with(_summed, trainer.args.loss_type == "nll", theirs, *arguments)
 
     def grpo_loss(self, theirs: _Stock, *args: Any, **kwargs: Any) -> Any:
-        has_bonus = self._kernels._takes_hints and getattr(args[0], "_entropy_bonus_enabled", False)
+        has_bonus = self._kernels.takes("differentiate") and getattr(args[0], "_entropy_bonus_enabled", False)
         return _call_with(_entropy_bonus, has_bonus, theirs, *args, **kwargs)
 
     def drops_ignored_rows(self, theirs: _Stock, device: torch.device) -> bool:

@@ -19,14 +19,12 @@ def setting(batch: Any, name: str, default: Any = False) -> Any:
     return tensordict_utils.get_non_tensor_data(batch, name, default)
 
 
-def batch_fault(patch: Patch, batch: Any) -> str | None:
+def batch_fault(batch: Any) -> str | None:
     distils = setting(batch, "distillation_use_topk")
     if distils and not getattr(batch.get("teacher_ids", None), "is_nested", False):
         return "distillation_use_topk is set, but the batch has no jagged teacher_ids"
     if distils and (top_k := batch["teacher_ids"].size(-1)) > _MOST_TOP_K:
         return f"the distillation's topk is {top_k}, and the kernels take at most {_MOST_TOP_K}"
-    if not patch.loaded.kernels._takes_top_k and (distils or isinstance(batch["temperature"], Tensor)):
-        return patch.loaded._too_old("top-k distillation" if distils else "a tensor as temperature")
     return None
 
 
@@ -34,7 +32,7 @@ def score_options(patch: Patch, entropy: bool, sum_pi_squared: bool) -> dict[str
     """Returns the keywords of `linear_logprobs` for the scores that verl asks for."""
     wanted = {"entropy": entropy, "log_sum_sq_probs": sum_pi_squared}
     options: dict[str, Any] = {"outputs": [name for name in wanted if wanted[name]]}
-    if entropy and torch.is_grad_enabled() and patch.loaded.kernels._takes_hints:
+    if entropy and torch.is_grad_enabled() and patch.loaded.kernels.takes("differentiate"):
         options["differentiate"] = ("entropy",)
     return options
 

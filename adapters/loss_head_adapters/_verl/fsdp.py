@@ -29,7 +29,7 @@ def _forward_step(
     if patch is not idle.patches[-1] or not idle.has_head(engine):
         return step()
     model = language_model(engine.module)
-    fault = _engine_fault(patch, engine, model) or batch_fault(patch, micro_batch)
+    fault = _engine_fault(patch, engine, model) or batch_fault(micro_batch)
     if fault is not None or (forward := own_forward(model)) is None:
         patch._decline(fault or _FORWARD_IS_LOST)
         return step()

@@ -43,9 +43,7 @@ def _forward_step(
         return theirs(engine, batch_iter, model, logits_processor_func, postprocess_micro_batch_func)
     batch, whole = next(batch_iter), unwrap_model(model)
     stage = getattr(whole, "language_model", whole)  # A vision-language model holds the one that has the head.
-    fault = (
-        _engine_fault(patch, engine, stage) or _loss_fault(batch, logits_processor_func) or batch_fault(patch, batch)
-    )
+    fault = _engine_fault(engine, stage) or _loss_fault(batch, logits_processor_func) or batch_fault(batch)
     if fault is None and whole.post_process:
         fault = _head_fault(stage)
     with contextlib.ExitStack() as stack:
@@ -69,11 +67,9 @@ def _head(patch: Patch) -> FusedHead:
     return _heads[patch]
 
 
-def _engine_fault(patch: Patch, engine: Any, model: Any) -> str | None:
+def _engine_fault(engine: Any, model: Any) -> str | None:
     if (fault := _release_fault()) is not None:
         return fault
-    if not megatron_patch.takes_vocab_group(patch):
-        return patch.loaded._too_old("Megatron's split vocabulary")
     if not is_written_in(_MODULE, engine._lm_head_logits_processor):
         return f"{type(engine).__name__} has an _lm_head_logits_processor of its own, which may need the logits"
     if not isinstance(model, language_module()) or not hasattr(model, "share_embeddings_and_output_weights"):

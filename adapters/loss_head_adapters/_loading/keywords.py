@@ -1,0 +1,34 @@
+"""Lets kernels of an earlier revision, such as a snapshot's, take every call that needs none of the later keywords."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from types import ModuleType
+from typing import Any
+
+from .._common.errors import LoadError
+from .._common.functions import FUNCTIONS
+
+
+def _defaults(module: ModuleType) -> dict[str, Any]:
+    keywords = (inspect.unwrap(getattr(module, name)).__kwdefaults__ for name in FUNCTIONS)
+    return {name: default for defaults in keywords for name, default in defaults.items()}
+
+
+def later_keywords(module: ModuleType) -> dict[str, Any]:
+    """Returns the keywords that the installed kernels take and those in `module` do not, each with its default."""
+    taken = _defaults(module)
+    installed = _defaults(importlib.import_module("loss_head"))
+    return {name: default for name, default in installed.items() if name not in taken}
+
+
+def without_later_keywords(options: dict[str, Any], later: dict[str, Any], revision: str) -> dict[str, Any]:
+    """Leaves out each of the `later` keywords. Raises if one of them does not have its default."""
+    for name, default in later.items():
+        if name in options and not (type(options[name]) is type(default) and options[name] == default):
+            raise LoadError(
+                f"the kernels of revision {revision} are too old for {name}. "
+                "Load a newer revision, or write the snapshot again"
+            )
+    return {name: value for name, value in options.items() if name not in later}
