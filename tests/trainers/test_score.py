@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import loss_head
 import tiny
 from harness import BF16, DEVICE
 from loss_head_adapters import FallbackWarning, LoadError, score
@@ -93,25 +94,95 @@ def test_a_patched_model_counts_on_its_patch():
         assert model(**tiny.batch()).logits is None
 
 
+@pytest.mark.parametrize("has_labels", [False, True])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_padding_changes_no_texts_score(side):
+def test_padding_changes_no_texts_score(side, has_labels):
     model, tokenizer, texts = tiny.model(), tiny.tokenizer(), ["w5 w9 w77 w3 w8 w41", "w12 w6 w30"]
     batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt").to(DEVICE)
+    if has_labels:
+        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     with torch.inference_mode():
         scores = score(model, batch)
         for row, text in zip(scores.logprobs, texts):
             ids = tokenizer(text, return_tensors="pt").input_ids.to(DEVICE)
             torch.testing.assert_close(row[row != 0], stock_scores(model, {"input_ids": ids, "labels": ids})[0][0])
-    assert (scores.logprobs.shape, "labels" in batch) == ((2, 5), False)
+    assert (scores.logprobs.shape, "labels" in batch) == ((2, 5), has_labels)
 
 
-def test_packing_changes_no_texts_score():
-    model, ids = tiny.model(), tiny.batch()["input_ids"][:2, :4]
-    packed = {"input_ids": ids.reshape(1, 8), "position_ids": torch.arange(8, device=DEVICE)[None] % 4}
-    first, second = score(model, {"input_ids": ids}).logprobs
-    torch.testing.assert_close(score(model, packed).logprobs[0], torch.cat([first, first.new_zeros(1), second]))
-    with pytest.raises(ValueError, match="not shift_labels"):
-        score(model, packed | {"shift_labels": packed["input_ids"]})
+TEXTS = tiny.batch(1, 10)["input_ids"].split([4, 1, 5], 1)
+POSITIONS = torch.tensor([[0, 1, 2, 3, 0, 0, 1, 2, 3, 4]], device=DEVICE)
+NUMBERS = (POSITIONS == 0).cumsum(1)
+OFFSETS = torch.tensor([0, 4, 5, 10], dtype=torch.int32, device=DEVICE)
+BLOCKS = (NUMBERS[:, None] == NUMBERS[..., None]).tril()[None]
+# The last text has an image of 2 by 2 tokens, in which the height and the width fall back and the time stands still.
+IMAGE_AXES = torch.cat([POSITIONS[:, :6].expand(3, -1), POSITIONS.new_tensor([[1] * 4, [1, 1, 2, 2], [1, 2, 1, 2]])], 1)
+
+
+def qwen_vl():
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "embed_dim": 8, "hidden_size": tiny.WIDTH, "num_heads": 2}
+    config = transformers.Qwen2VLConfig(text_config=tiny.SIZES | {"rope_parameters": rope}, vision_config=vision)
+    return transformers.Qwen2VLForConditionalGeneration(config).to(DEVICE)
+
+
+class AnyInputs(transformers.LlamaForCausalLM):
+    """Stands for a model on FlashAttention, which takes forms of these inputs that the CPU's attention does not."""
+
+    def forward(self, input_ids, **marks):
+        return super().forward(input_ids, position_ids=POSITIONS, use_cache=False)
+
+
+def any_inputs():
+    model = tiny.model()
+    model.__class__ = AnyInputs
+    return model
+
+
+def additive(mask):
+    return torch.zeros(mask.shape, device=DEVICE).masked_fill(~mask, torch.finfo(torch.float32).min)
+
+
+PACKINGS = {
+    "positions": (tiny.model, {"position_ids": POSITIONS}),
+    "positions from 2": (tiny.model, {"position_ids": POSITIONS + 2}),
+    "positions with gaps": (tiny.model, {"position_ids": POSITIONS + 10 * NUMBERS}),
+    "flat positions": (any_inputs, {"position_ids": POSITIONS[0]}),
+    "four axes": (qwen_vl, {"position_ids": POSITIONS.expand(4, 1, 10)}),
+    "three axes": (any_inputs, {"position_ids": IMAGE_AXES[:, None]}),
+    "offsets": (any_inputs, {"cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS}),
+    "seq_idx": (any_inputs, {"seq_idx": NUMBERS.int() - 1}),
+    "numbered mask": (any_inputs, {"attention_mask": NUMBERS}),
+    "boolean blocks": (tiny.model, {"attention_mask": BLOCKS}),
+    "additive blocks": (tiny.model, {"attention_mask": additive(BLOCKS)}),
+}
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+@pytest.mark.parametrize("name", PACKINGS)
+def test_packing_changes_no_texts_score(name, has_labels):
+    build, marks = PACKINGS[name]
+    model, ids = build(), torch.cat(TEXTS, 1)
+    plain = tiny.model() if build is any_inputs else model
+    alone = [stock_scores(plain, {"input_ids": text, "labels": text})[0] for text in TEXTS]
+    expected = torch.cat([nn.functional.pad(text, (1, 0)) for text in alone], 1)[:, 1:]
+    batch = {"input_ids": ids, "labels": ids if has_labels else None} | marks
+    torch.testing.assert_close(score(model, batch).logprobs, expected, atol=2e-5, rtol=1e-5)
+
+
+def test_the_flattening_collators_marks_each_find_its_ignored_labels():
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch, model = collate([{"input_ids": text[0].tolist()} for text in TEXTS]), any_inputs()
+    for key in ("position_ids", "seq_idx", "cu_seq_lens_q"):
+        scores = score(model, {name: batch[name].to(DEVICE) for name in ("input_ids", key)})
+        assert torch.equal(scores.logprobs.cpu() == 0, batch["labels"][:, 1:] == -100), key
+
+
+def test_a_gap_in_the_positions_under_a_mask_starts_no_text():
+    ids = torch.cat(TEXTS, 1)
+    positions = torch.arange(10, device=DEVICE) + 7 * NUMBERS
+    batch = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions}
+    assert_stock_scores(tiny.model(), batch)
 
 
 def test_the_options_reach_the_kernels_which_are_loaded_once():
@@ -221,6 +292,9 @@ IDS = tiny.batch()["input_ids"]
         ({"input_ids": IDS.tolist()}, {}, TypeError, "return_tensors"),
         ({"input_ids": IDS[0]}, {}, ValueError, r"\[batch, length\], got \[9\]"),
         ({"input_ids": IDS, "attention_mask": IDS[:, 1:]}, {}, ValueError, "attention_mask must be"),
+        ({"input_ids": IDS, "position_ids": IDS[:, 1:]}, {}, ValueError, "position_ids must be"),
+        ({"input_ids": IDS, "cu_seq_lens_q": [0, 9, 18]}, {}, ValueError, "cu_seq_lens_q must be a tensor"),
+        ({"input_ids": IDS, "shift_labels": IDS}, {}, ValueError, "not shift_labels"),
         ({"input_ids": IDS, "labels": IDS[:, 1:]}, {}, ValueError, r"tokens are \[2, 8\]"),
         ({"input_ids": IDS, "attention_mask": IDS}, {"ignore_index": "0"}, TypeError, "ignore_index must be"),
         ({"input_ids": IDS}, {"softcap": 2.0}, TypeError, "softcap from the model"),
@@ -233,8 +307,88 @@ def test_bad_input(batch, options, error, message):
         score(tiny.model(), batch, **options)
 
 
-def test_a_model_that_is_not_causal():
+def test_a_model_with_no_head():
     with pytest.raises(TypeError, match="language-model head"):
         score(nn.Linear(2, 2), tiny.batch())
-    with pytest.raises(TypeError, match="encoder-decoder"):
-        score(tiny.bart(), tiny.batch())
+
+
+def masked(family="bert", auto=transformers.AutoModelForMaskedLM):
+    torch.manual_seed(0)
+    return auto.from_config(transformers.AutoConfig.for_model(family, **tiny.SIZES)).to(DEVICE)
+
+
+def xlnet():
+    torch.manual_seed(0)
+    config = transformers.XLNetConfig(vocab_size=tiny.VOCAB, d_model=tiny.WIDTH, n_layer=1, n_head=4, d_inner=48)
+    return transformers.XLNetLMHeadModel(config).to(DEVICE)
+
+
+NOT_CAUSAL = {
+    "masked": (masked, "masked language model BertForMaskedLM"),
+    "pretraining": (lambda: masked(auto=transformers.AutoModelForPreTraining), "masked language model"),
+    "encoder-decoder": (tiny.bart, "encoder-decoder"),
+    "no decoder": (lambda: tiny.model("roberta"), "is_decoder=True"),
+    "xlm": (lambda: tiny.model("xlm"), "causal=True"),
+    "xlnet": (xlnet, "both directions"),
+    "is_causal": (lambda: tiny.model(is_causal=False), "is_causal is False"),
+    "bidirectional": (lambda: tiny.model("gemma3_text", head_dim=8, use_bidirectional_attention=True), "bidirectional"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_CAUSAL)
+def test_a_model_that_is_not_causal_is_refused(name):
+    build, message = NOT_CAUSAL[name]
+    with pytest.raises(TypeError, match=f"causal language model.*{message}.*patch_transformers.*token_logprobs"):
+        score(build(), tiny.batch())
+
+
+def test_a_batch_that_switches_causality_off_is_refused():
+    with pytest.raises(TypeError, match="is_causal is False"):
+        score(tiny.model(), tiny.batch() | {"is_causal": False})
+
+
+@pytest.mark.parametrize("build", [masked, xlnet, tiny.bart])
+def test_the_ways_that_the_refusal_names(build):
+    model, batch = build().eval(), tiny.batch()
+    logits, labels = model(**batch).logits, batch["labels"]
+    expected = nn.functional.cross_entropy(logits.double().transpose(1, 2), labels, reduction="none")
+    torch.testing.assert_close(loss_head.token_logprobs(logits, labels).logprobs, -expected.float())
+    with patched(model), no_logits():
+        torch.testing.assert_close(model(**batch).loss, expected[labels != -100].mean().float())
+
+
+class RemoteLM(transformers.PreTrainedModel):
+    """Is causal, but cannot generate and is in none of transformers' tables."""
+
+    def __init__(self):
+        super().__init__(transformers.PretrainedConfig(is_decoder=False))
+        self.embed_tokens = nn.Embedding(tiny.VOCAB, 8)
+        self.layer, self.lm_head = nn.Linear(8, 8), nn.Linear(8, tiny.VOCAB)
+
+    def forward(self, input_ids):
+        hidden = self.layer(self.embed_tokens(input_ids).cumsum(1))
+        return transformers.modeling_outputs.CausalLMOutput(logits=self.lm_head(hidden))
+
+
+CAUSAL = {
+    "is_decoder unread": lambda: tiny.model("gpt_neox"),
+    "xlm": lambda: tiny.model("xlm", causal=True),
+    "vision tower": qwen_vl,
+    "remote": lambda: RemoteLM().to(DEVICE),
+}
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_a_causal_model_that_looks_like_another_kind_is_scored(name):
+    assert_stock_scores(CAUSAL[name]())
+
+
+def test_a_prefix_that_is_read_in_both_directions_is_not_scored():
+    torch.manual_seed(0)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.PaliGemmaConfig(vision_config=vision, text_config=tiny.SIZES | {"head_dim": 8})
+    model = transformers.PaliGemmaForConditionalGeneration(config).to(DEVICE)
+    is_suffix = (torch.arange(9, device=DEVICE) >= 4).expand(2, 9)
+    batch = {"input_ids": IDS, "token_type_ids": is_suffix.long()}
+    expected = stock_scores(model, batch | {"labels": IDS.masked_fill(~is_suffix, -100)})[0]
+    torch.testing.assert_close(score(model, batch).logprobs, expected)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import inspect
-import numbers
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._common.operands import DTYPES
 from .._loading.load import load
 from .._patch import Patch
 from .models import checked_language_model, path_to
+from .next_tokens import check_causal, next_tokens
 from .wrapping import patches_of
 
 _LOAD_OPTIONS = tuple(inspect.signature(load).parameters)
@@ -31,15 +30,14 @@ def score(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
 
     Args:
         model: A causal language model, patched or not, or a wrapper of one such as PEFT's or DDP.
-        batch: The model's inputs, such as a tokenizer returns. Its `labels` are not shifted. Without them the labels
-            are `input_ids`, but for padding and for the first token of each text.
+        batch: The model's inputs, such as a tokenizer returns. Its `labels` are not shifted, and default to
+            `input_ids`. Padding and the first token of each text are always ignored.
         options: Keywords of `linear_logprobs`, such as `outputs`, `temperature` or `top_k`, or of `load`. Without any
             of `load`'s, a patched model uses the kernels and the budget of its patch.
     """
     inner = checked_language_model(model)
-    if inner.config.is_encoder_decoder:
-        raise TypeError(f"model must be a causal language model, got the encoder-decoder {type(inner).__name__}")
-    labels = _next_tokens(batch, options.get("ignore_index", -100))
+    labels = next_tokens(inner.config, batch, options.get("ignore_index", -100))
+    check_causal(inner, batch)
     patch = _patch_for(inner, {name: options.pop(name) for name in _LOAD_OPTIONS if name in options})
     _check_names(options, patch)
 
@@ -57,40 +55,6 @@ def score(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
     if is_stand_in(logits):
         return logprobs(logits, labels, **options)
     return _from_logits(real(logits), labels, options, patch)
-
-
-def _next_tokens(batch: Any, ignore_index: Any) -> Tensor:
-    if not isinstance(batch, Mapping):
-        raise TypeError(f"batch must be a dictionary of the model's inputs, got {type(batch).__name__}")
-    name = "input_ids" if batch.get("labels") is None else "labels"
-    if (tokens := batch.get(name)) is None:
-        raise ValueError(f"batch must hold input_ids or labels, got {list(batch)}")
-    if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int32, torch.int64):
-        got = tokens.dtype if isinstance(tokens, Tensor) else type(tokens).__name__
-        raise TypeError(f"batch[{name!r}] must be a tensor of token ids, as return_tensors='pt' gives, got {got}")
-    if tokens.ndim != 2 or tokens.shape[1] == 0:
-        raise ValueError(f"batch[{name!r}] must be [batch, length], got {list(tokens.shape)}")
-    if batch.get("shift_labels") is not None:
-        raise ValueError("score shifts the labels itself, so batch must hold labels and not shift_labels")
-    if name == "labels":
-        return tokens[:, 1:]
-    if not isinstance(ignore_index, numbers.Integral):
-        raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
-    return tokens[:, 1:].masked_fill(_unpredicted(batch, tokens), int(ignore_index))
-
-
-def _unpredicted(batch: Mapping[str, Any], tokens: Tensor) -> Tensor:
-    """Marks the next tokens that are padding or that begin a text, as after left padding or in a packed row."""
-    marks = torch.zeros_like(tokens[:, 1:], dtype=torch.bool)
-    if (mask := batch.get("attention_mask")) is not None:
-        if not isinstance(mask, Tensor) or mask.shape != tokens.shape:
-            got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-            raise ValueError(f"without labels, attention_mask must be {list(tokens.shape)}, as input_ids is, got {got}")
-        is_padding = mask.to(tokens.device) == 0
-        marks = is_padding[:, 1:] | is_padding[:, :-1]
-    if isinstance(positions := batch.get("position_ids"), Tensor) and positions.shape[1:] == tokens.shape[1:]:
-        marks = marks | (positions[:, 1:].to(tokens.device) == 0)
-    return marks
 
 
 def _patch_for(model: Any, load_options: dict[str, Any]) -> Patch:
