@@ -26,7 +26,7 @@ from loss_head_adapters import Patch, patch_transformers, patch_trl
 
 _WORDS = 1000
 _UNTIMED_STEPS = 4
-_SHAPE = {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
+_SHAPE = {"vocab_size": 151936, "intermediate_size": 3072, "head_dim": 128}
 
 
 class Job(NamedTuple):
@@ -34,10 +34,12 @@ class Job(NamedTuple):
     dtype: torch.dtype = torch.bfloat16  # of the weights. Autocast is on.
     checkpointing: bool = True
     lora_targets: tuple[str, ...] = ()
+    offloading: bool = False  # TRL's `activation_offloading`
 
 
 JOBS = {
     "sft": Job("SFT", checkpointing=False),
+    "sft-offloaded": Job("SFT", offloading=True),
     "sft-fp32": Job("SFT", torch.float32),
     "dpo-lora": Job("DPO"),
     "distillation": Job("Distillation"),
@@ -71,9 +73,10 @@ class Turns(transformers.TrainerCallback):
             self._patch.undo()
 
 
-def new_model(dtype: torch.dtype, layers: int) -> Any:
+def new_model(dtype: torch.dtype, options: argparse.Namespace) -> Any:
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
-    config = transformers.Qwen3Config(**_SHAPE, **heads, num_hidden_layers=layers, tie_word_embeddings=True)
+    sizes = {"hidden_size": options.width, "num_hidden_layers": options.layers}
+    config = transformers.Qwen3Config(**_SHAPE, **heads, **sizes, tie_word_embeddings=True)
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
@@ -101,7 +104,7 @@ def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
     def texts(length: int) -> list[str]:
         return ["".join(f" w{1 + word % (_WORDS - 1)}" for word in row) for row in ids(length)]
 
-    model, table = new_model(job.dtype, options.layers), datasets.Dataset.from_dict
+    model, table = new_model(job.dtype, options), datasets.Dataset.from_dict
     if job.lora_targets:
         lora = peft.LoraConfig(r=16, target_modules=list(job.lora_targets), task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, lora)
@@ -110,13 +113,13 @@ def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
         return transformers.Trainer(model, transformers.TrainingArguments(**settings), train_dataset=data)
     common = {"model": model, "processing_class": new_tokenizer()}
     if job.trainer == "SFT":
-        config = trl.SFTConfig(**settings, max_length=None)
+        config = trl.SFTConfig(**settings, max_length=None, activation_offloading=job.offloading)
         return trl.SFTTrainer(**common, args=config, train_dataset=table({"input_ids": ids(options.length)}))
     if job.trainer == "DPO":
         answers = {name: texts(options.length - prompt - 1) for name in ("chosen", "rejected")}  # TRL adds the end.
         data, config = table({"prompt": texts(prompt), **answers}), trl.DPOConfig(**settings, max_length=None)
         return trl.DPOTrainer(**common, args=config, train_dataset=data, peft_config=peft.LoraConfig(r=16))
-    teacher = new_model(torch.bfloat16, options.layers)
+    teacher = new_model(torch.bfloat16, options)
     if job.trainer == "GKD":
         from trl.experimental import gkd
 
@@ -157,10 +160,11 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=28)
+    parser.add_argument("--width", type=int, default=1024, help="the hidden size")
     parser.add_argument("--memory-budget", type=float, help="bytes, or inf")
     options = parser.parse_args()
-    if min(options.steps, options.layers, options.batch_size // 2, options.length // 8) < 1:
-        parser.error("--steps and --layers must be at least 1, --batch-size 2 and --length 8")
+    if min(options.steps, options.layers, options.width, options.batch_size // 2, options.length // 8) < 1:
+        parser.error("--steps, --layers and --width must be at least 1, --batch-size 2 and --length 8")
     command_line.require_gpu(parser)
 
     datasets.disable_progress_bars()

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._autograd.cast import cast_head
+from .._common.offloading import is_checkpointed
 from .._common.options import Options, Sharding
 from .._common.records import Inputs
 from .._common.sampling import SEEDS
-from .._engine.auto_budget import auto_budget, has_saved_tensor_hooks
+from .._engine.auto_budget import auto_budget
 from . import checks as check
 from .low_rank import low_rank_operands
 
@@ -73,13 +74,13 @@ def _may_donate(weight: Tensor, head: Tensor, sharding: Sharding) -> bool:
     """Whether forward can save a tensor that dW fits: our 16-bit copy of an FP32 head, or an early FP32 dW.
 
     In a compiled graph, an op's result may not share an input's memory. An early dW has no rows for a head's padding.
-    It also becomes the caller's gradient, so it must not come from a saved-tensor hook, which may reuse its memory.
+    It also becomes the caller's gradient, so it must not come from a checkpoint, which may keep it.
     """
     if torch.compiler.is_compiling():
         return False
     if head.dtype != torch.float32:
         return weight.dtype == torch.float32
-    return head.shape[0] <= sharding.room and not has_saved_tensor_hooks()
+    return head.shape[0] <= sharding.room and not is_checkpointed()
 
 
 def gemm_operands(hidden: Tensor, weight: Tensor, backend: str) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.offloading import without_offloading
 from .._common.options import Options
 from .._common.records import Gradients, Inputs, Outputs, Saved
 from .._engine import logits, loop
@@ -74,6 +75,12 @@ class Op:
         self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def __call__(self, options: Options, inputs: Inputs) -> Outputs:
+        # `token_logprobs` has no scratch. It saves the caller's logits, which are offloaded as any activation is.
+        if inputs.weight is None or torch.compiler.is_compiling():
+            return self._run(options, inputs)
+        return without_offloading(self._run, options, inputs)
+
+    def _run(self, options: Options, inputs: Inputs) -> Outputs:
         refuse_tangents(inputs)
         if not is_plain(inputs):
             return read_results(self._forward_op(*inputs, *flat_options(options)), Outputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._common.offloading import is_checkpointed
 from .._common.options import Options
 from .._common.records import Inputs
 from . import jsd_plan, plan
@@ -34,18 +35,13 @@ def auto_budget(options: Options, inputs: Inputs) -> int | None:
 def _may_vary(hidden: Tensor) -> bool:
     """Whether this call's plan may follow the free memory.
 
-    A captured graph would hold that memory for good. Saved-tensor hooks either copy the scratch away, or, as in
-    checkpointing, run forward again and expect the same plan.
+    A captured graph would hold that memory for good, and a checkpoint runs forward again and expects the same plan.
     """
     if type(hidden) not in (Tensor, torch.nn.Parameter) or hidden.device.type not in ("cuda", "xpu"):
         return False
     if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
-    return not has_saved_tensor_hooks()
-
-
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return not is_checkpointed()
 
 
 def _allocatable(device: torch.device) -> int:

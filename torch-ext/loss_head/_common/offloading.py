@@ -1,0 +1,32 @@
+"""Keeps what the head saves for backward out of activation offloading.
+
+The head's backward follows its forward at once, so moving gigabytes of scratch to the host and back would cost time and
+lower no peak. Trainers offload through saved-tensor hooks. Checkpointing uses such hooks too, and stays in effect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_Result = TypeVar("_Result")
+_autograd: Any = torch._C._autograd
+
+
+def without_offloading(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Calls `function` with the innermost saved-tensor hooks taken off, down to those of any checkpoint."""
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None or getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
+        return function(*args)
+    _autograd._pop_saved_tensors_default_hooks()
+    try:
+        return without_offloading(function, *args)
+    finally:
+        _autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def is_checkpointed() -> bool:
+    """Returns whether this call is inside a checkpoint, which will run it again in backward."""
+    return without_offloading(_autograd._top_saved_tensors_default_hooks, True) is not None
