@@ -18,11 +18,14 @@ from harness import (
     gradients,
     head,
     keywords,
+    language_head,
+    leaves,
     logits,
     low_rank,
     pair,
     randn,
     relative_error,
+    same_bits,
     token_ids,
 )
 from ranks import VOCAB_DIMS, logged_collectives
@@ -65,6 +68,8 @@ def distributed(layout, inputs):
     mesh, result = mesh_of(shape), {}
     for name, value in inputs.items():
         placements = heads if name in VOCAB_DIMS else states if name.endswith("hidden") else tokens
+        if name == "num_items_in_batch":
+            placements = [R] * mesh.ndim
         if name == "logits":
             placements = [
                 S(2) if own == S(0) and dim == mesh.ndim - 1 else other
@@ -136,20 +141,22 @@ def test_compiled(ranks):
     compare(ranks, "dp by tp", CE, head((4, 6), 8, VOCAB, FP32, ignored=0.3), ["loss"], compiles=True)
 
 
-def placements_of(_, inputs, reduces):
+def placements_of(_, inputs, options):
     inputs = distributed("dp by tp", inputs)
     with logged_collectives(log := []):
-        loss = loss_head.linear_cross_entropy(**inputs, reduce_hidden_grad=reduces, backend="torch").loss
+        loss = loss_head.linear_cross_entropy(**inputs, **options, backend="torch").loss
         grads = torch.autograd.grad(loss, [inputs["hidden"], inputs["weight"]])
     return [list(value.placements) for value in (loss, *grads)], [kind for kind, _ in log], whole(grads[0])
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("reduces", [True, False])
-def test_gradients_come_back_partial_where_they_are(ranks, reduces):
-    inputs = head(TOKENS, 8, VOCAB, FP32)
-    expected = expect(CE, inputs, {"loss": torch.ones(())})[1]["hidden"]
-    for placements, collectives, grad in ranks.run(4, placements_of, inputs, reduces):
-        assert placements == [[Partial(), R], [S(0), R if reduces else Partial()], [Partial(), S(0)]]
+def test_gradients_come_back_partial_where_they_are(ranks, reduces, reduction):
+    inputs, options = head(TOKENS, 8, VOCAB, FP32), {"reduce_hidden_grad": reduces, "reduction": reduction}
+    expected = expect(CE, inputs, {"loss": torch.ones(())}, **options)[1]["hidden"]
+    loss = [Partial() if reduction == "sum" and not reduces else R, R]
+    for placements, collectives, grad in ranks.run(4, placements_of, inputs, options):
+        assert placements == [loss, [S(0), R if reduces else Partial()], [Partial(), S(0)]]
         assert collectives == ["all_gather", "all_reduce"][: 1 + reduces]
         assert relative_error(grad, expected) < 3e-5
 
@@ -162,6 +169,74 @@ def with_own_labels(_, inputs):
 def test_plain_labels_give_the_same_mean_where_tokens_are_split(ranks):
     inputs = head(TOKENS, 8, VOCAB, FP32, ignored=0.3)
     assert ranks.run(4, with_own_labels, inputs) == pytest.approx([expect(CE, inputs, {})[0].loss.item()] * 4)
+
+
+def read_on_each_rank(_, name, inputs, options):
+    inputs = distributed("dp by tp", inputs)
+    result = getattr(loss_head, name)(**inputs, **options, backend="torch")
+    fields = {key: value for key, value in vars(result).items() if key != "per_token"}
+    assert [key for key, value in fields.items() if value.requires_grad] == ["loss"]
+    read = {key: value.item() for key, value in fields.items()}
+    loss = result.loss
+    loss /= 4
+    loss.square().backward()
+    return read, {key: whole(value.grad) for key, value in leaves(inputs).items()}
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "sum"}, {"num_items_in_batch": 7.0}], ids=str)
+@pytest.mark.parametrize("name", [CE, JSD])
+def test_each_rank_reads_the_whole_loss_and_its_metrics(ranks, name, options):
+    inputs = (pair if name == JSD else head)(TOKENS, 8, VOCAB, FP32, ignored=0.3)
+    if "num_items_in_batch" in options:
+        inputs["num_items_in_batch"], options = randn().fill_(7).requires_grad_(), {}
+    expected = expect(name, inputs, {}, **options)[0]
+    expected_gradients = expect(name, inputs, {"loss": expected.loss.detach() / 8}, **options)[1]
+    for read, grads in ranks.run(4, read_on_each_rank, name, inputs, options):
+        assert read == pytest.approx({key: getattr(expected, key).item() for key in read}, rel=1e-5)
+        assert_gradients(grads, expected_gradients, inputs)
+
+
+def on_own_tokens(_, name, inputs):
+    """Plain hidden states, which differ along the mesh's first dimension. Returns the step that SGD takes."""
+    inputs, rank = distributed("plain hidden states on a larger mesh", inputs), mesh_of((2, 2)).get_local_rank(0)
+    heads = {key: value for key, value in leaves(inputs).items() if key in VOCAB_DIMS}
+    own = {key: value.chunk(2)[rank] for key, value in inputs.items() if key.endswith(("hidden", "labels"))}
+    result = getattr(loss_head, name)(**keywords(inputs | own), backend="torch")
+    (result.logprobs.mean() if name == LOGPROBS else result.loss).backward()
+    before = {key: value.detach().clone() for key, value in heads.items()}
+    torch.optim.SGD(heads.values(), lr=64).step()
+    return {key: whole(before[key] - value.detach()) / 64 for key, value in heads.items()}
+
+
+@pytest.mark.parametrize("name", [LOGPROBS, CE, JSD])
+def test_a_replicated_head_averages_the_gradients_of_plain_hidden_states(ranks, name):
+    inputs = (pair if name == JSD else head)(8, 8, VOCAB, FP32, bias=True, train=("weight", "bias"))
+    inputs |= low_rank(inputs, train=("low_weight",))
+    expected = expect(
+        name, inputs, {"logprobs": randn(8).fill_(1 / 8)} if name == LOGPROBS else {"loss": randn().fill_(1)}
+    )[1]
+    for grads in ranks.run(4, on_own_tokens, name, inputs):
+        assert_gradients(grads, expected, inputs)
+
+
+def sampled_from_own_seed(group, name, inputs, compiles):
+    torch.manual_seed(group.rank())
+    mesh, function = mesh_of((2, 2)), getattr(loss_head, name)
+    hidden, weight = placed(inputs["hidden"], mesh, [R, R]), placed(inputs["weight"], mesh, [R, S(0)])
+    if compiles:
+        torch.compiler.reset()
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    result = function(hidden, weight, inputs["labels"], grad_samples=10, backend="torch")
+    (-result.logprobs.mean() if name == LOGPROBS else result.loss).backward()
+    return hidden.grad.to_local()
+
+
+@pytest.mark.parametrize(("name", "compiles"), [(LOGPROBS, False), (CE, False), (CE, True)])
+def test_replicas_draw_the_same_sample(ranks, name, compiles):
+    inputs = language_head(130, 16, 600, FP32)
+    grads = ranks.run(4, sampled_from_own_seed, name, inputs, compiles)
+    assert all(same_bits(grad, grads[0]) for grad in grads)
+    assert 0.01 < relative_error(grads[0], expect(CE, inputs, {"loss": randn().fill_(1)})[1]["hidden"]) < 0.2
 
 
 def added_to_a_buffer(_, inputs):
@@ -186,6 +261,7 @@ def refusals(_, plain):
         ({"hidden": placed(plain["hidden"], mesh_of((4,)), [R])}, ValueError, "hidden must be on"),
         ({"bias": placed(torch.ones(64), mesh, [R, S(0)])}, ValueError, r"bias must have shape \[63\]"),
         ({"temperature": placed(torch.ones(3), mesh, [R, R])}, ValueError, r"temperature must have shape \[3, 6\]"),
+        ({"bias": randn(VOCAB).requires_grad_()}, TypeError, "bias requires grad and the mesh splits the tokens"),
         ({"weight": plain["weight"]}, TypeError, "hidden may be a DTensor only if weight"),
         ({"vocab_group": mesh.get_group(0)}, ValueError, "vocab_group must be a dimension of"),
         ({"vocab_start": 0}, ValueError, "vocab_start must be None"),

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from . import checks as check
 from .checks import is_dtensor
+from .linear_call import SeededSamples, new_seed
 from .mesh import Layout, layout_of
 from .results import TokenScores
 
@@ -49,6 +49,8 @@ def _call_on_shards(function: Callable[..., Any], arguments: dict[str, Any]) -> 
     local = {name: _local(layout, name, value) for name, value in arguments.items()}
     if check.flag("inplace_backward", local.get("inplace_backward", False)):
         local["inplace_backward"] = False  # Autograd cannot see that a write to a shard has changed its DTensor.
+    if local.get("grad_samples") is not None:
+        local["grad_samples"] = SeededSamples(local["grad_samples"], layout.shared_seed(new_seed(local["weight"])))
     result = function(**{**local, **layout.split})
     given = [arguments[name] for name in ("labels", "mask", "hidden", "logits") if arguments.get(name) is not None]
     return _distributed(layout, result, arguments) if layout.splits_tokens or is_dtensor(given[0]) else result
@@ -56,8 +58,11 @@ def _call_on_shards(function: Callable[..., Any], arguments: dict[str, Any]) -> 
 
 def _local(layout: Layout, name: str, value: Any) -> Any:
     if name == "low_rank" and isinstance(value, (tuple, list)) and len(value) == 2:
+        layout.check_plain("low_rank's low_weight", value[1])
         return layout.states("low_rank", value[0]), layout.head("low_rank", value[1])
     if not is_dtensor(value):
+        if name in ("bias", "num_items_in_batch"):
+            layout.check_plain(name, value)
         return value
     if name in _STATES:
         return layout.states(name, value)
@@ -70,24 +75,29 @@ def _local(layout: Layout, name: str, value: Any) -> Any:
         return layout.per_token(name, value.expand(layout.tokens))
     if name == "logits":
         return layout.logits(value)
-    return layout.weight_grad(value) if name == "weight_grad" else value.full_tensor()
+    return layout.weight_grad(value) if name == "weight_grad" else layout.common(name, value)
 
 
 def _distributed(layout: Layout, result: Any, arguments: dict[str, Any]) -> Any:
-    """Returns the result of all the mesh's tokens. Its means and sums are Partial where tokens are split."""
+    """Returns the result of all the mesh's tokens. Every rank can read its means and sums as they are."""
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     if isinstance(result, TokenScores):
         return TokenScores(**{name: None if own is None else layout.scores(own) for name, own in fields.items()})
     reduction, own_count = arguments.get("reduction", "mean"), fields.pop("num_tokens")
     count = layout.total(own_count)
-    share = own_count / count.to_local().clamp_min(1)
+    whole = {"num_tokens": layout.replicated(count)}
+    if "per_token" in fields:
+        whole["per_token"] = _distributed(layout, fields.pop("per_token"), arguments)
+    if reduction == "none":
+        return type(result)(**whole, **{name: layout.scores(own) for name, own in fields.items()})
+    if reduction == "sum" and not arguments.get("reduce_hidden_grad", True):
+        # A framework that adds up the ranks' parts of dX adds up those of the loss too, from their local tensors.
+        whole["loss"] = layout.partial(fields.pop("loss"))
+    share = (own_count / count.clamp_min(1)).to(torch.float32)
     is_summed = reduction == "sum" or arguments.get("num_items_in_batch") is not None
-
-    def distributed(name: str, own: Tensor) -> Any:
-        if name == "per_token":
-            return _distributed(layout, own, arguments)
-        if reduction == "none":
-            return layout.scores(own)
-        return layout.partial(own if name == "loss" and is_summed else own * share.to(torch.float32))
-
-    return type(result)(**{name: distributed(name, own) for name, own in fields.items()}, num_tokens=count)
+    parts = [own if name == "loss" and is_summed else own * share for name, own in fields.items()]
+    totals = layout.total(torch.stack(parts))
+    for place, name in enumerate(fields):
+        # Each is a copy, because a caller may edit it in place.
+        whole[name] = layout.replicated((totals if name == "loss" else totals.detach())[place].clone())
+    return type(result)(**whole)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,17 @@ from .._common.sampling import SEEDS
 from .._engine.auto_budget import auto_budget
 from . import checks as check
 from .low_rank import low_rank_operands
+
+
+class SeededSamples(NamedTuple):
+    """Takes the place of `grad_samples` in a call on DTensors' shards, whose ranks have agreed on a seed."""
+
+    samples: Any
+    seed: Tensor
+
+
+def new_seed(like: Tensor) -> Tensor:
+    return torch.randint(SEEDS, (), device=like.device)
 
 
 def linear_call(
@@ -35,6 +46,7 @@ def linear_call(
     """Checks the keywords that are named here. `tensors` and `checked` are further fields of the two records."""
     grad_enabled, (rows, head) = torch.is_grad_enabled(), gemm_operands(hidden, weight, check.backend(backend))
     budget, learns = check.memory_budget(memory_budget), grad_enabled and weight.requires_grad
+    grad_samples, seed = grad_samples if isinstance(grad_samples, SeededSamples) else (grad_samples, None)
     if low_rank is not None:
         left, right = low_rank_operands(low_rank, hidden, weight, head.dtype)
         tensors = {**tensors, "low_hidden": left, "low_weight": right}
@@ -63,7 +75,7 @@ def linear_call(
     if options.grad_samples:
         # A call without a gradient draws too. Reentrant checkpointing runs it both ways, and any dropout that follows
         # must find the generator in the same state.
-        tensors = {**tensors, "seed": torch.randint(SEEDS, (), device=rows.device)}
+        tensors = {**tensors, "seed": new_seed(rows) if seed is None else seed}
     inputs = Inputs(rows, head, bias, grad_buffer=buffer if options.weight_grad else None, **tensors)
     if isinstance(budget, str) and not torch.compiler.is_compiling():
         options = options._replace(budget=auto_budget(options, inputs))

@@ -40,15 +40,25 @@ class Layout:
         token_dims = [dim for dim in range(mesh.ndim) if dim != vocab_dim and _splits_tokens(rows, dim)]
         self.splits_tokens = bool(token_dims)
 
-        def placements(of_vocab: Any, of_tokens: Any = None) -> list[Any]:
-            """Where the tokens are split, `of_tokens` defaults to the placement of `rows`."""
-            tokens = {dim: rows.placements[dim] if of_tokens is None else of_tokens for dim in token_dims}
-            return [of_vocab if dim == vocab_dim else tokens.get(dim, Replicate()) for dim in range(mesh.ndim)]
+        def placements(of_vocab: Any, of_tokens: Any = None, of_others: Any = None) -> list[Any]:
+            """`of_tokens` defaults to the placement of `rows`, and `of_others` to Replicate."""
+            known = {dim: rows.placements[dim] if of_tokens is None else of_tokens for dim in token_dims}
+            others = Replicate() if of_others is None else of_others
+            return [
+                of_vocab if dim == vocab_dim else known.get(dim, others if mesh.size(dim) > 1 else Replicate())
+                for dim in range(mesh.ndim)
+            ]
 
+        # Plain hidden states do not show whether the ranks of another dimension hold the same tokens. The average of
+        # their gradients is right either way: it is the gradient of the call, or that of data parallelism.
+        repeated = None if self._has_all_tokens else Partial("avg")
         self._tokens, self._logits = placements(Replicate()), placements(Shard(rows.ndim - 1))
-        self._states_grad = placements(Replicate() if reduces else Partial())
-        self._head, self._head_grad = placements(Shard(0), Replicate()), placements(Shard(0), Partial())
+        self._tokens_grad = placements(Replicate(), None, repeated)
+        self._states_grad = placements(Replicate() if reduces else Partial(), None, repeated)
+        self._head, self._head_grad = placements(Shard(0), Replicate()), placements(Shard(0), Partial(), repeated)
         self._sums, self._whole = placements(Replicate(), Partial()), placements(Replicate(), Replicate())
+        self._whole_grad = placements(Replicate(), Partial(), repeated)
+        self._seeds = placements(Replicate(), Replicate(), Partial("max"))
 
     def _shard(self, name: str, value: Any, placements: list[Any], grad_placements: list[Any] | None = None) -> Any:
         if not is_dtensor(value):
@@ -70,7 +80,20 @@ class Layout:
     def per_token(self, name: str, value: Any) -> Any:
         if self._has_all_tokens:
             check.shape(name, value, (*self.tokens, *value.shape[len(self.tokens) :]), "which starts with the tokens'")
-        return self._shard(name, value, self._tokens)
+        return self._shard(name, value, self._tokens, self._tokens_grad)
+
+    def common(self, name: str, value: Any) -> Any:
+        """Returns all of a tensor that every token shares. One without a gradient may be on any mesh."""
+        return self._shard(name, value, self._whole, self._whole_grad) if value.requires_grad else value.full_tensor()
+
+    def check_plain(self, name: str, value: Any) -> None:
+        """Refuses a plain tensor that the tokens of several ranks share, if it would get only one rank's gradient."""
+        is_plain = isinstance(value, Tensor) and not is_dtensor(value)
+        if self.splits_tokens and is_plain and value.requires_grad and torch.is_grad_enabled():
+            raise TypeError(
+                f"{name} requires grad and the mesh splits the tokens, so it must be a DTensor. A plain tensor would "
+                "get the gradient of this rank's tokens alone"
+            )
 
     def logits(self, value: Any) -> Any:
         return self._shard("logits", value, self._logits)
@@ -86,11 +109,19 @@ class Layout:
         stride = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
         return self._dtensor.from_local(own, self._mesh, self._tokens, shape=torch.Size(shape), stride=stride)
 
+    def replicated(self, value: Tensor) -> Any:
+        return self._dtensor.from_local(value, self._mesh, self._whole)
+
     def partial(self, own: Tensor) -> Any:
         return self._dtensor.from_local(own, self._mesh, self._sums)
 
-    def total(self, own: Tensor) -> Any:
-        return self.partial(own).redistribute(self._mesh, self._whole)
+    def total(self, own: Tensor) -> Tensor:
+        """Returns the sum over the ranks that split the tokens."""
+        return self.partial(own).full_tensor()
+
+    def shared_seed(self, own: Tensor) -> Tensor:
+        """Returns the same one of their seeds to all the ranks that repeat a call."""
+        return self._dtensor.from_local(own, self._mesh, self._seeds).full_tensor()
 
 
 def layout_of(arguments: dict[str, Any]) -> Layout:
