@@ -132,7 +132,10 @@ def test_logits_that_trl_keeps_from_its_kernel_compile_once():
     assert (counter.frame_count, patch.stats.served, len(patch.stats.declined)) == (1, 0, 1)
 
 
-def test_a_declined_head_warns_or_raises_when_it_is_compiled():
+def test_a_declined_head_warns_or_raises_when_it_is_compiled(monkeypatch):
+    # TRL 1.21 keeps its Triton kernels out of a graph.
+    monkeypatch.setattr("trl.kernels.chunked_logprob._use_triton", lambda device: False)
+
     def negated(hidden, weight, labels):
         return utils._ChunkedLogProbFunction.apply(hidden, weight, None, labels, 1.0, len(weight), None, -1.0, ())[0]
 

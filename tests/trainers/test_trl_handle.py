@@ -62,7 +62,7 @@ def test_a_later_trl_with_other_functions_is_refused_whole(owner, name, value, m
         edits.setattr(trl, "__version__", "1.23.0")
         edits.delattr(owner, name) if value is None else edits.setattr(owner, name, value)
         before = replaceable()
-        with pytest.raises(LoadError, match=rf"and 1.17.1 to 1.20, and TRL 1.23.0 differs: .*{message}") as raised:
+        with pytest.raises(LoadError, match=rf"and 1.17.1 to 1.21, and TRL 1.23.0 differs: .*{message}") as raised:
             patch_trl()
         assert replaceable() == before
         assert str(raised.value).startswith(_trl.release_fault())
@@ -70,8 +70,8 @@ def test_a_later_trl_with_other_functions_is_refused_whole(owner, name, value, m
 
 @quickly
 def test_a_later_trl_with_the_same_functions_is_served_with_a_warning(monkeypatch):
-    monkeypatch.setattr(trl, "__version__", "1.21.0.dev0")
-    with pytest.warns(UserWarning, match="1.21.0.dev0 is untested, but .* take the same parameters"):
+    monkeypatch.setattr(trl, "__version__", "1.22.0.dev0")
+    with pytest.warns(UserWarning, match="1.22.0.dev0 is untested, but .* take the same parameters"):
         patch_trl(warm_up=False).undo()
 
 
@@ -92,7 +92,7 @@ with pytest.raises(loss_head_adapters.LoadError) as raised:
     loss_head_adapters.patch_trl()
 print(raised.value)
 """
-    assert "knows TRL 0.24 to 1.14 and 1.17.1 to 1.20, and TRL 1.16.0 differs" in run(code, tmp_path)
+    assert "knows TRL 0.24 to 1.14 and 1.17.1 to 1.21, and TRL 1.16.0 differs" in run(code, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """TRL's trainers that compute their loss from logits: GKD, ORPO, CPO and online DPO."""
 
+import importlib.util
 import shutil
 
 import pytest
@@ -17,11 +18,14 @@ from trl_runs import JSD, LOGPROBS, RUNS, build, classes, serving, train
 pytestmark = pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
 quickly = pytest.mark.usefixtures("default_backend")
 ONE_STEP = {"max_steps": 1, "gradient_accumulation_steps": 1}
+HAS_ONLINE_DPO = importlib.util.find_spec("trl.experimental.online_dpo") is not None
 
 
 @quickly
 @pytest.mark.parametrize("name", [name for name, (kind, *_) in RUNS.items() if kind != "SFT"])
 def test_a_trainer_learns_and_logs_what_it_does_unpatched(name, tmp_path):
+    if RUNS[name][0] == "OnlineDPO" and not HAS_ONLINE_DPO:
+        pytest.skip("TRL 1.21 has no online DPO")
     trl_runs.check(name, tmp_path)
 
 
@@ -153,3 +157,4 @@ def test_which_trainers_are_served():
 
     served = [_trl.serves(cls) for cls in (Derived, trl.DPOTrainer, trl.RewardTrainer, SFTTrainer)]
     assert served == [True, True, False, False]
+    assert ("OnlineDPO" in _trl.served_trainers()) == HAS_ONLINE_DPO

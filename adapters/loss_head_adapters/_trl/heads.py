@@ -30,6 +30,8 @@ _NO_KERNEL = "TRL uses no kernel for these logits, as on the CPU or with several
 _summed = contextvars.ContextVar("summed", default=False)
 # This is True while GRPO computes a loss with an entropy bonus. Without a bonus it asks for the entropy too, to log it.
 _entropy_bonus = contextvars.ContextVar("entropy_bonus", default=False)
+# This is True inside a declined call. TRL's distillation loss goes on to call its Function, which is the same call.
+_is_declined = contextvars.ContextVar("is_declined", default=False)
 
 
 class Heads:
@@ -37,29 +39,28 @@ class Heads:
         self._patch, self._kernels, self._gather = patch, patch.loaded.kernels, _gathering_context()
         self._count = CallCounter(patch)
 
-    def sft_loss(
-        self,
-        theirs: _Stock,
-        trainer: Any,
-        model: Any,
-        inputs: Any,
-        return_outputs: bool = False,
-        num_items_in_batch: Any = None,
-    ) -> Any:
-        arguments = trainer, model, inputs, return_outputs, num_items_in_batch
-        return _call_with(_summed, trainer.args.loss_type == "nll", theirs, *arguments)
+    def run_stock(self, why: str, theirs: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+        """Declines a call that sets a parameter which we do not know."""
+        if any(isinstance(value, AdaptedWeight) for value in (*args, *kwargs.values())):
+            raise refusal(why)
+        if not _is_inside_declined_call():
+            self._count.declined(why, warn=True)
+        return _call_with(_is_declined, True, theirs, *args, **kwargs)
+
+    def sft_loss(self, theirs: _Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        return _call_with(_summed, trainer.args.loss_type == "nll", theirs, trainer, *args, **kwargs)
 
     def grpo_loss(self, theirs: _Stock, *args: Any, **kwargs: Any) -> Any:
         has_bonus = self._kernels.takes("differentiate") and getattr(args[0], "_entropy_bonus_enabled", False)
         return _call_with(_entropy_bonus, has_bonus, theirs, *args, **kwargs)
 
-    def drops_ignored_rows(self, theirs: _Stock, device: torch.device) -> bool:
+    def drops_ignored_rows(self, theirs: _Stock, device: torch.device, *args: Any, **kwargs: Any) -> bool:
         """Replaces `_use_triton`, so that TRL always drops ignored rows before it calls us.
 
         Without Triton it would pass them unmarked, and their zero gradient would make SFT project a second time.
         In a whole graph TRL decides, because dropping rows makes a shape depend on the data.
         """
-        return (device.type in ("cpu", "cuda", "xpu") and not needs_whole_graph()) or theirs(device)
+        return (device.type in ("cpu", "cuda", "xpu") and not needs_whole_graph()) or theirs(device, *args, **kwargs)
 
     def takes_logits(self, theirs: _Stock, *args: Any, **kwargs: Any) -> bool:
         """Wraps `_supports_trl_loss_kernel`, to count the logits that TRL never hands to a kernel."""
@@ -82,14 +83,19 @@ class Heads:
         outputs: tuple[str, ...] = _OUTPUTS,
         support_ids: Tensor | None = None,
         score_ids: Tensor | None = None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:
         softcap = final_logit_softcapping
         if self._declines([hidden, weight, bias], [temperature, softcap, logit_scale]):
-            options = (temperature, chunk_size, softcap, logit_scale, outputs, support_ids, score_ids)
+            options = (temperature, chunk_size, softcap, logit_scale, outputs, support_ids, score_ids, vocab_size)
             return theirs(hidden, weight, bias, targets, *options)
+        if vocab_size is not None:  # TRL leaves a padded column out of a support, and the kernels would refuse it.
+            support_ids, score_ids = (
+                ids if ids is None else ids.masked_fill(ids >= vocab_size, -1) for ids in (support_ids, score_ids)
+            )
         head = self._whole_head(hidden, weight, bias)
         common = self._options(temperature, softcap, logit_scale)
-        common["grad_samples"] = self._patch._grad_samples
+        common.update(grad_samples=self._patch._grad_samples, vocab_size=vocab_size)
         common.update(labels=self._count.served(targets), skip_ignored=False)  # TRL has dropped the ignored rows.
         # "auto" adds nothing to the kernels' default in a graph or without a gradient, and ours is larger.
         is_fixed = is_compiling() or not torch.is_grad_enabled()
@@ -178,15 +184,16 @@ class Heads:
         student_final_logit_softcapping: float | None = None,
         teacher_logit_scale: float = 1.0,
         teacher_final_logit_softcapping: float | None = None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         tensors = [student_hidden, student_weight, student_bias, teacher_hidden, teacher_weight, teacher_bias]
         numbers = [temperature, student_logit_scale, student_final_logit_softcapping]
         numbers += [teacher_logit_scale, teacher_final_logit_softcapping]
         if self._declines(tensors, numbers):
-            return theirs(*tensors, beta, *numbers)
+            return theirs(*tensors, beta, *numbers, vocab_size)
         # A graph counts the call on its mask, so there it needs one.
         mask = student_hidden.new_ones(student_hidden.shape[:-1], dtype=torch.bool) if is_compiling() else None
-        result = self._jsd(tensors, numbers, mask, beta=beta, reduction="none")
+        result = self._jsd(tensors, numbers, mask, beta=beta, reduction="none", vocab_size=vocab_size)
         return result.loss, result.entropy
 
     def divergence_loss(
@@ -206,6 +213,7 @@ class Heads:
         student_final_logit_softcapping: float | None = None,
         teacher_final_logit_softcapping: float | None = None,
         temperature: float = 1.0,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Replaces the whole loss. TRL uses only its mean, so the kernels can form the gradients in one pass."""
         hidden = student_hidden_states, teacher_hidden_states
@@ -218,10 +226,11 @@ class Heads:
         # TRL's own loss goes on to call `divergence`, which declines the call, so that it is counted once.
         if _fault(tensors, numbers):
             counted = completion_mask, beta, num_items_in_batch
-            return theirs(*hidden, *weights, *counted, *biases, *scales, *softcaps, temperature)
+            return theirs(*hidden, *weights, *counted, *biases, *scales, *softcaps, temperature, vocab_size)
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(hidden[0].device)
-        result = self._jsd(tensors, numbers, completion_mask != 0, beta=beta, num_items_in_batch=num_items_in_batch)
+        options = {"beta": beta, "num_items_in_batch": num_items_in_batch, "vocab_size": vocab_size}
+        result = self._jsd(tensors, numbers, completion_mask != 0, **options)
         return result.loss, result.entropy * result.num_tokens, result.num_tokens
 
     def _jsd(self, tensors: list[Any], numbers: list[Any], mask: Any, **options: Any) -> Any:
@@ -239,6 +248,8 @@ class Heads:
         return {"temperature": temperature, "softcap": softcap, "logit_scale": scale, "memory_budget": budget}
 
     def _declines(self, tensors: list[Any], numbers: list[Any]) -> bool:
+        if _is_inside_declined_call():
+            return True
         fault = _fault(tensors, numbers)
         if fault is not None:
             self._count.declined(fault, warn=True)
@@ -271,6 +282,10 @@ def _fault(tensors: list[Any], numbers: list[Any]) -> str | None:
     if fault is not None and len(plain) < len(tensors):
         raise refusal(fault)
     return fault
+
+
+def _is_inside_declined_call() -> bool:
+    return not is_compiling() and _is_declined.get()
 
 
 def _gathering_context() -> Callable[..., AbstractContextManager[Any]]:

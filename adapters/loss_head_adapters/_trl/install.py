@@ -18,7 +18,7 @@ from .._transformers.trainer import wrap_steps
 from .adapted_heads import adopting, adopting_at_start
 from .heads import Heads
 from .releases import Release
-from .trainers import SFT, LogitReader
+from .trainers import SFT, LogitReader, on_real_logits
 
 _LINEAR_HEADS = (Heads.logprobs, Heads.chunked_loss, Heads.divergence, Heads.divergence_loss)
 
@@ -27,7 +27,7 @@ def install(patch: Patch, release: Release) -> None:
     heads = Heads(patch)
     for seam in release.head_seams:
         if seam.ours is not None:
-            ours = MethodType(seam.ours, heads)
+            ours = seam.fitted(MethodType(seam.ours, heads), heads.run_stock)
             _put_in(patch, seam, eager_unless_fullgraph(ours) if seam.ours in _LINEAR_HEADS else ours)
     for seam in release.head_checks():
         _put_in(patch, seam, adopting(patch))
@@ -54,7 +54,7 @@ def _serve_once_imported(patch: Patch, waiting: list[LogitReader]) -> None:
                 waiting.remove(reader)
                 for seam in () if first_difference(seams) else seams:  # The idle check reports a difference.
                     assert seam.ours is not None
-                    _put_in(patch, seam, functools.partial(seam.ours, patch))
+                    _put_in(patch, seam, seam.fitted(functools.partial(seam.ours, patch), on_real_logits))
 
     def build(theirs: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         theirs(*args, **kwargs)

@@ -11,22 +11,29 @@ from .._seams import Seam, first_difference
 from . import trainers
 from .heads import Heads
 
-KNOWN = "0.24 to 1.14 and 1.17.1 to 1.20"
-_RANGES = (((0, 24), (1, 15)), ((1, 17, 1), (1, 21)))  # Each is from a known release up to the first unknown one.
+KNOWN = "0.24 to 1.14 and 1.17.1 to 1.21"
+_RANGES = (((0, 24), (1, 15)), ((1, 17, 1), (1, 22)))  # Each is from a known release up to the first unknown one.
 
 _UTILS = "trl.trainer.utils"
 _SFT, _GRPO, _DISTILLATION = (f"trl.trainer.{name}_trainer" for name in ("sft", "grpo", "distillation"))
+_FROM_1_21 = ("vocab_size",)
 
 _FUSED_HEAD = (
-    Seam(_UTILS, "_ChunkedLogProbFunction", Heads.logprobs, "add_fused_lm_head"),
+    Seam(_UTILS, "_ChunkedLogProbFunction", Heads.logprobs, "add_fused_lm_head", optional=_FROM_1_21),
     Seam(_UTILS, "_use_triton", Heads.drops_ignored_rows, "add_fused_lm_head"),
     Seam(_UTILS, "_fused_logprob_entropy", Heads.from_logits, "selective_log_softmax"),
     Seam(_UTILS, "_supports_trl_loss_kernel", Heads.takes_logits),
     Seam(_UTILS, "maybe_gather_lm_head_ctx", None),
     Seam(_SFT, "SFTTrainer.compute_loss", Heads.sft_loss),
     Seam(_GRPO, "GRPOTrainer.compute_loss", Heads.grpo_loss),
-    Seam(_DISTILLATION, "ChunkedDivergenceFunction", Heads.divergence),
-    Seam(_DISTILLATION, "_chunked_divergence_loss", Heads.divergence_loss, "DistillationTrainer._compute_loss"),
+    Seam(_DISTILLATION, "ChunkedDivergenceFunction", Heads.divergence, optional=_FROM_1_21),
+    Seam(
+        _DISTILLATION,
+        "_chunked_divergence_loss",
+        Heads.divergence_loss,
+        "DistillationTrainer._compute_loss",
+        optional=_FROM_1_21,
+    ),
 )
 _CHUNKED_NLL = Seam(_SFT, "_chunked_cross_entropy_loss", Heads.chunked_loss, "_patch_chunked_ce_lm_head")
 
@@ -56,14 +63,14 @@ def checked_release() -> Release:
     """Returns the installed release. Raises `LoadError` if there is none, or if its seams differ from those we know."""
     try:
         version = importlib.import_module("trl").__version__
-    except ImportError as error:
+    except Exception as error:
         raise LoadError(f"patch_trl needs TRL {KNOWN}, and TRL does not import ({describe(error)})") from error
     if _numbers(version) < _RANGES[0][0]:
         raise LoadError(f"patch_trl knows TRL {KNOWN}, and TRL {version} is older. Nothing was patched")
     try:
         release, seams = _release_and_required_seams(version)
         difference = first_difference(seams)
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # TRL's modules import lazily, and may fail in any way beside another transformers.
         difference = describe(error)
     if difference is not None:
         raise LoadError(f"patch_trl knows TRL {KNOWN}, and TRL {version} differs: {difference}. Nothing was patched")
@@ -71,14 +78,15 @@ def checked_release() -> Release:
 
 
 def _release_and_required_seams(version: str) -> tuple[Release, list[Seam]]:
+    experimental = tuple(reader for reader in trainers.EXPERIMENTAL if reader.is_installed())
     if hasattr(importlib.import_module(_UTILS), "add_fused_lm_head"):
         # TRL has a kernel for logits only where it has Triton.
         has_triton = importlib.import_module("transformers.utils").is_triton_available()
         seams = [seam for seam in _FUSED_HEAD if has_triton or seam.ours is not Heads.from_logits]
         users = ("SFT", "DPO", "KTO", "GRPO", "RLOO", "AsyncGRPO", "Distillation")
-        return Release(version, seams, users, trainers.EXPERIMENTAL), seams
+        return Release(version, seams, users, experimental), seams
     seams = [_CHUNKED_NLL] if hasattr(importlib.import_module(_SFT), "_patch_chunked_ce_lm_head") else []
-    release = Release(version, seams, ("SFT",) if seams else (), (trainers.SFT, *trainers.EXPERIMENTAL))
+    release = Release(version, seams, ("SFT",) if seams else (), (trainers.SFT, *experimental))
     return release, [*seams, *trainers.SFT.seams()]
 
 

@@ -9,6 +9,7 @@ import contextlib
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -16,7 +17,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 from .._patch import Patch
 from .._seams import Seam
-from .._transformers.lazy_logits import Operations
+from .._transformers.lazy_logits import Operations, real
 from .._transformers.models import language_model
 from .._transformers.patch import _wanting_logits
 from .._transformers.smoothing import with_smoothing_served
@@ -34,10 +35,24 @@ class LogitReader(NamedTuple):
 
     def seams(self) -> list[Seam]:
         """Returns the seams, or none if the program has not imported this trainer."""
-        for module in (f"trl.experimental.{self.file}.{self.file}_trainer", f"trl.trainer.{self.file}_trainer"):
+        for module in self._modules():
             if hasattr(sys.modules.get(module), f"{self.name}Trainer"):
                 return [seam._replace(module=module) for seam in self.unplaced_seams]
         return []
+
+    def is_installed(self) -> bool:
+        """Returns whether this release of TRL has the trainer. It looks for the file, because an import would warn."""
+        site = Path(sys.modules["trl"].__path__[0]).parent
+        return any(site.joinpath(*module.split(".")).with_suffix(".py").is_file() for module in self._modules())
+
+    def _modules(self) -> tuple[str, str]:
+        return f"trl.experimental.{self.file}.{self.file}_trainer", f"trl.trainer.{self.file}_trainer"
+
+
+def on_real_logits(why: str, theirs: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+    """Declines a call that sets a parameter which we do not know. Making a stand-in real counts it, and warns."""
+    args, kwargs = real((args, kwargs), why)
+    return theirs(*args, **kwargs)
 
 
 def _on_stand_ins(patch: Patch, call: Callable[[], Any], operations: Operations, *models: nn.Module) -> Any:
@@ -89,7 +104,9 @@ def _online_dpo_logprobs(patch: Patch, theirs: _Stock, trainer: Any, model: Any,
 def _preference_trainer(name: str) -> LogitReader:
     seams = (
         Seam("", f"{name}Trainer.get_batch_loss_metrics", _preference_loss, uses=("concatenated_forward",)),
-        Seam("", "selective_log_softmax", logit_calls.selective_log_softmax, f"{name}Trainer.get_batch_logps"),
+        Seam(
+            "", "selective_log_softmax", logit_calls.selective_log_softmax, f"{name}Trainer.get_batch_logps", further=()
+        ),
     )
     return LogitReader(name, name.lower(), seams)
 
@@ -101,7 +118,13 @@ _SFT_SEAMS = (
 )
 _GKD_SEAMS = (
     Seam("", "GKDTrainer.compute_loss", _gkd_loss),
-    Seam("", "GKDTrainer.generalized_jsd_loss", logit_calls.generalized_jsd_loss, "GKDTrainer.compute_loss"),
+    Seam(
+        "",
+        "GKDTrainer.generalized_jsd_loss",
+        logit_calls.generalized_jsd_loss,
+        "GKDTrainer.compute_loss",
+        further=("num_items_in_batch",),
+    ),
 )
 _ONLINE_DPO_SEAM = Seam("", "OnlineDPOTrainer._forward", _online_dpo_logprobs, uses=("log_softmax", "take_along_dim"))
 
@@ -110,5 +133,5 @@ EXPERIMENTAL = (
     LogitReader("GKD", "gkd", _GKD_SEAMS),
     _preference_trainer("ORPO"),
     _preference_trainer("CPO"),
-    LogitReader("OnlineDPO", "online_dpo", (_ONLINE_DPO_SEAM,)),
+    LogitReader("OnlineDPO", "online_dpo", (_ONLINE_DPO_SEAM,)),  # TRL 1.21 has dropped it.
 )
