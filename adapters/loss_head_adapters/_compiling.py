@@ -5,27 +5,17 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ._common.compiler import constant_result
 from ._patch import Patch
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _serials = itertools.count()
 _patches: weakref.WeakValueDictionary[str, Patch] = weakref.WeakValueDictionary()
-
-
-def constant_result(function: _Function) -> _Function:
-    """Makes the compiler call `function` while it traces, and put only the result in the graph.
-
-    This is all that `torch.compiler.assume_constant_result` does, but that imports the compiler, which takes seconds.
-    """
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 @constant_result

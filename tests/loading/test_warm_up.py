@@ -8,6 +8,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,9 +16,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import loss_head
-from harness import DEVICE
+from harness import DEVICE, assert_fields, assert_gradients, expect, gradients, head, logits, pair
 from hub import build
 from loss_head_adapters import FallbackWarning, LoadError, load
 from loss_head_adapters._common import device as _device
@@ -49,64 +52,140 @@ def random_states():
     return [random.getstate(), *(s.tolist() for s in [torch.get_rng_state(), *torch.cuda.get_rng_state_all()])]
 
 
-def test_loading_runs_triton_and_leaves_the_callers_state_alone(monkeypatch):
+@pytest.fixture
+def projections(monkeypatch):
+    """Lists the width of each projection that the Triton backend is asked for."""
     from loss_head import _triton
 
     launched, real = [], _triton.score_block
-    monkeypatch.setattr(_triton, "score_block", lambda *args: (launched.append(1), real(*args))[1])
-    before = random_states()
-    with torch.inference_mode(), torch.autocast(DEVICE.type, torch.float16), torch.device("meta"):
-        loaded = load(strict=True)
-        assert torch.is_inference_mode_enabled()
-        assert torch.is_autocast_enabled(DEVICE.type)
-    assert random_states() == before
-    assert (loaded.source, loaded.backend) == ("bundled", "triton")
-    assert launched
-    launched.clear()
-    check_cross_entropy(loaded.kernels.linear_cross_entropy)
-    assert launched
+    monkeypatch.setattr(
+        _triton, "score_block", lambda block, *args: (launched.append(block.weight.shape[1]), real(block, *args))[1]
+    )
+    return launched
 
 
-def test_a_kernel_that_fails_to_compile(tmp_path):
-    code = """
-report(warm_up=True)
-check(loaded.kernels.linear_cross_entropy)
-check(torch.compile(loaded.kernels.linear_cross_entropy, fullgraph=True, backend="aot_eager"))
-report(warm_up=True, strict=True)
-report()
-"""
-    output = run(code, tmp_path, LOSS_HEAD_SNAPSHOT=snapshot_with(tmp_path, UNCOMPILABLE))
-    fell_back, refused, unchecked = map(json.loads, output.splitlines())
-    assert (fell_back["source"], fell_back["backend"]) == ("snapshot", "torch")
-    (warning,) = [text for text in fell_back["warnings"] if "loss-head" in text]
-    assert "slower torch backend: linear_logprobs failed" in warning
-    assert "linear_logprobs failed" in refused["error"]
-    assert unchecked["backend"] == "triton"
-    assert unchecked["late"] < 2
+def test_only_the_first_call_of_a_kind_is_checked_and_loading_runs_nothing(projections):
+    loaded, inputs = load(strict=True), head(5, vocab=40, width=24)
+    assert (loaded.source, loaded.backend, projections) == ("bundled", "triton", [])
+    counts = []
+    for mode in (torch.no_grad, torch.no_grad, torch.enable_grad, torch.enable_grad):
+        with mode():
+            loaded.kernels.linear_cross_entropy(**inputs)
+        assert set(projections) == {24}
+        counts.append(len(projections))
+        projections.clear()
+    assert (counts[1], counts[3]) == (1, 1)
+    assert min(counts[0], counts[2]) > 1
+
+
+def test_the_check_is_hidden_from_the_caller(projections):
+    """It may come in a checkpoint, whose second run has to save the same tensors, and under a tool that counts."""
+    inputs, outcomes = head(5, vocab=40, dtype=torch.float32), []
+    for warm_up in (False, True):
+        kernels, before = load(strict=True, warm_up=warm_up).kernels, random_states()
+        with FlopCounterMode(display=False) as counter, torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = checkpoint(lambda k=kernels: k.linear_cross_entropy(**inputs).loss, use_reentrant=False)
+        assert random_states() == before
+        outcomes.append((counter.get_total_flops(), torch.autograd.grad(loss, inputs["weight"])[0].tolist()))
+    assert outcomes[0] == outcomes[1]
+    assert len(projections) > 4
+
+
+def test_a_first_call_may_come_in_backward():
+    """Reentrant checkpointing enables gradients only in its second run, which is in autograd's thread on a GPU."""
+    kernels, (hidden, weight, labels) = load(strict=True).kernels, head(5, vocab=40).values()
+    expected = torch.autograd.grad(
+        loss_head.linear_cross_entropy(hidden, weight, labels, backend="triton").loss, weight
+    )
+    checkpoint(lambda x: kernels.linear_cross_entropy(x, weight, labels).loss, hidden, use_reentrant=True).backward()
+    assert torch.equal(weight.grad, expected[0])
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"labels": [1]}, {"weight": None}, {"colour": 1}], ids=str)
+def test_a_bad_first_call_gets_its_own_error_and_no_fallback(options):
+    loaded = load()
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        loaded.kernels.linear_logprobs(**head(5, vocab=40) | options)
+    assert loaded.backend == "triton"
+
+
+def test_the_check_leaves_an_iterator_to_the_call():
+    scores = load().kernels.linear_logprobs(**head(5, vocab=40, train=()), outputs=iter(["logsumexp"]))
+    assert (scores.logsumexp is None, scores.entropy is None) == (False, True)
+
+
+@pytest.mark.parametrize("first", ["eager", "compiled"])
+def test_a_kernel_that_fails_to_compile(tmp_path, first):
+    snapshot = snapshot_with(tmp_path, UNCOMPILABLE)
+    loaded = load(snapshot=snapshot)
+    functions = {"eager": loaded.kernels.linear_cross_entropy}
+    functions["compiled"] = torch.compile(functions["eager"], fullgraph=True, backend="aot_eager")
+    with pytest.warns(FallbackWarning, match=r"slower torch backend: linear_\w+ failed") as caught:
+        check_cross_entropy(functions[first])
+    assert sum(warning.category is FallbackWarning for warning in caught) == 1
+    assert (loaded.source, loaded.backend) == ("snapshot", "torch")
+    for function in functions.values():
+        check_cross_entropy(function)
+    torch.compiler.reset()
+
+
+def test_strict_refuses_every_call_of_a_kernel_that_fails(tmp_path):
+    loaded = load(snapshot=snapshot_with(tmp_path, UNCOMPILABLE), strict=True)
+    for _ in range(2):
+        with pytest.raises(LoadError, match=r"linear_cross_entropy failed.*strict=True"):
+            check_cross_entropy(loaded.kernels.linear_cross_entropy)
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("edit", "name", "message"),
     [
         (
             ("_triton/logits.py", "tl.where(scored, values, 0.0)", "tl.where(scored, values * 1.1, 0.0)"),
-            "token_logprobs.*gradient of logits",
+            "token_logprobs",
+            "gradient of logits",
         ),
-        (("_triton/projection.py", "opaque(raw), ", "opaque(raw) * 0.97, "), "linear_logprobs is wrong"),
+        (("_triton/projection.py", "opaque(raw), ", "opaque(raw) * 0.97, "), "linear_logprobs", "is wrong"),
         (
             ("_triton/statistics.py", "exps *= tl.exp2(", "exps *= 1.1 * tl.exp2("),
-            # A GPU's generator draws other inputs, on which the gradient of hidden may show it first.
-            "linear_logprobs.*" + ("away from the labels" if DEVICE.type == "cpu" else "its gradient of"),
+            "linear_cross_entropy",
+            "its gradient of",
         ),
-        (("_triton/divergence.py", "(1 - beta, beta)", "(math.nan, beta)"), "linear_jsd is wrong.*nan"),
+        (("_triton/divergence.py", "(1 - beta, beta)", "(math.nan, beta)"), "linear_jsd", "is wrong.*nan"),
     ],
 )
-def test_a_kernel_that_disagrees(tmp_path, edit, message):
-    with pytest.warns(FallbackWarning, match=message) as caught:
-        loaded = load(snapshot=snapshot_with(tmp_path, edit))
+def test_a_kernel_that_disagrees_gives_no_result(tmp_path, edit, name, message):
+    loaded = load(snapshot=snapshot_with(tmp_path, edit))
+    inputs = {"token_logprobs": logits, "linear_jsd": pair}.get(name, head)()
+    with pytest.warns(FallbackWarning, match=f"{name}.*{message}") as caught:
+        result = getattr(loaded.kernels, name)(**inputs)
     assert [warning.filename for warning in caught if warning.category is FallbackWarning] == [__file__]
     assert loaded.backend == "torch"
-    check_cross_entropy(loaded.kernels.linear_cross_entropy)
+    field = "logprobs" if name.endswith("logprobs") else "loss"
+    upstream = {field: torch.ones_like(getattr(result, field))}
+    expected, expected_gradients = expect(name, inputs, upstream)
+    assert_fields(result, expected, 1e-4)
+    assert_gradients(gradients(result, upstream, inputs), expected_gradients, inputs)
+
+
+def test_a_fault_is_found_with_the_calls_own_options_though_its_batch_would_hide_it(tmp_path):
+    line = "    tl.assume(width > 0)\n"
+    edit = ("_triton/projection.py", line, f"{line}    tl.static_assert(transform.tanh_scale is None)\n")
+    loaded, inputs = load(snapshot=snapshot_with(tmp_path, edit)), head(0, vocab=40)
+    with torch.no_grad():
+        loaded.kernels.linear_cross_entropy(**inputs, softcap=None)
+        with pytest.warns(FallbackWarning, match="linear_cross_entropy failed"):
+            loaded.kernels.linear_cross_entropy(**inputs, softcap=30.0)
+
+
+def test_a_slow_check_says_what_it_is_doing(monkeypatch, capsys):
+    def slow_check(*_):
+        for timer in [thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)]:
+            timer.join()
+
+    monkeypatch.setattr("loss_head_adapters._common.progress._SILENT_SECONDS", 0.0)
+    monkeypatch.setattr("loss_head_adapters._warmup.warm_up._first_fault", slow_check)
+    check_cross_entropy(load().kernels.linear_cross_entropy)
+    assert "loss-head is compiling and checking the kernels of linear_cross_entropy." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("how", ["missing", "broken"])
@@ -115,16 +194,21 @@ def test_without_triton(tmp_path, how):
     code = f"""
 if {how == "missing"}:
     sys.modules["triton"] = None
-report(warm_up={how != "missing"})
-check(loaded.kernels.linear_cross_entropy)
-report(warm_up={how != "missing"}, strict=True)
+import loss_head_adapters
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    loaded = loss_head_adapters.load(warm_up={how != "missing"})
+    check(loaded.kernels.linear_cross_entropy)
+try:
+    check(loss_head_adapters.load(warm_up={how != "missing"}, strict=True).kernels.linear_cross_entropy)
+except loss_head_adapters.LoadError as error:
+    print(json.dumps([loaded.backend, [str(warning.message) for warning in caught], str(error)]))
 """
-    fell_back, refused = map(json.loads, run(code, tmp_path).splitlines())
+    backend, messages, error = json.loads(run(code, tmp_path))
     why = "Triton is not installed" if how == "missing" else "libtriton is for another Python"
-    assert fell_back["backend"] == "torch"
-    assert [why in text for text in fell_back["warnings"] if "loss-head" in text] == [True]
-    assert why in refused["error"]
-    assert how == "broken" or max(fell_back["late"], refused["late"]) < 2
+    assert backend == "torch"
+    assert [why in text for text in messages if "loss-head" in text] == [True]
+    assert why in error
 
 
 def test_torch_is_no_fallback_on_the_cpu(monkeypatch):
@@ -136,7 +220,7 @@ def test_torch_is_no_fallback_on_the_cpu(monkeypatch):
 
 
 def test_a_models_warm_up_checks_its_own_kernels_and_rebinds_the_functions(tmp_path):
-    """Only a softcap reaches this fault, so `load`'s own check would pass."""
+    """Only a softcap reaches this fault."""
     line = "    tl.assume(width > 0)\n"
     edit = ("_triton/projection.py", line, f"{line}    tl.static_assert(transform.tanh_scale is None)\n")
     snapshot = snapshot_with(tmp_path, edit)
@@ -158,8 +242,9 @@ def test_a_models_warm_up_checks_its_own_kernels_and_rebinds_the_functions(tmp_p
 @pytest.mark.skipif(
     triton.__version__.startswith("3.4."), reason="this Triton has no step to watch before its compiler"
 )
-def test_warm_up_leaves_nothing_to_compile(tmp_path):
-    command = [sys.executable, SUPPORT / "first_steps.py"]
+@pytest.mark.parametrize("after", ["warm-up", "first calls"])
+def test_steps_find_nothing_left_to_compile(tmp_path, after):
+    command = [sys.executable, SUPPORT / "first_steps.py", after]
     process = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-4000:]
     report = json.loads(process.stdout.splitlines()[-1])
@@ -288,12 +373,14 @@ def test_copies_and_pickles():
 @pytest.mark.parametrize(
     ("current", "reserved", "rank", "index"), [(0, 0, "3", 3), (1, 0, "3", 1), (0, 512, "3", 0), (0, 0, "4", 0)]
 )
-def test_a_rank_that_has_chosen_no_gpu_warms_up_its_own(monkeypatch, current, reserved, rank, index):
+@pytest.mark.parametrize("variable", ["LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"])
+def test_a_rank_that_has_chosen_no_gpu_warms_up_its_own(monkeypatch, variable, current, reserved, rank, index):
     gpus = SimpleNamespace(
         device_count=lambda: 4, current_device=lambda: current, memory_reserved=[reserved].__getitem__
     )
     monkeypatch.setattr(_device, "torch", SimpleNamespace(cuda=gpus, device=torch.device))
-    monkeypatch.setenv("LOCAL_RANK", rank)
+    monkeypatch.setenv("SLURM_LOCALID", "0")  # srun has started one launcher on each node.
+    monkeypatch.setenv(variable, rank)
     assert _device.current_device() == torch.device("cuda", index)
 
 
@@ -304,3 +391,10 @@ def test_a_gpu_that_is_listed_but_does_not_start(monkeypatch):
         loaded = load()
     assert loaded.backend == "torch"
     check_cross_entropy(loaded.kernels.linear_cross_entropy)
+
+
+def test_a_gpu_from_before_ampere_is_known_at_load(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
+    with pytest.warns(FallbackWarning, match="compute capability 8.0"):
+        assert load().backend == "torch"

@@ -1,10 +1,11 @@
-"""Warms up for some models, then takes their steps, and prints the kernels that each stage asked Triton to compile.
+"""Takes some models' steps, with or without a warm-up, and prints the kernels that each stage asked Triton to compile.
 
 Without a GPU the kernels are specialised for Hopper, but neither compiled nor run, so their results are not compared.
 """
 
 import json
 import os
+import sys
 
 os.environ.pop("TRITON_INTERPRET", None)
 
@@ -103,12 +104,35 @@ def tall_and_empty_losses(kernels):
         kernels.linear_cross_entropy(hidden, weight, labels, memory_budget=0).loss.backward()
 
 
+def first_calls(asked):
+    """With no warm-up, steps with a head of Qwen3's rows must find their kernels compiled side by side."""
+    kernels, report = loss_head_adapters.load(strict=True).kernels, {}
+    calls = {
+        "a mean": (kernels.linear_cross_entropy, 96, True, {"num_items_in_batch": torch.tensor(5)}),
+        "a policy": (kernels.linear_logprobs, 112, True, {"outputs": OUTPUTS, "softcap": 30.0, "skip_ignored": False}),
+        "a frozen policy": (kernels.linear_logprobs, 80, False, {"temperature": 0.7}),
+    }
+    for name, (function, width, learns, options) in calls.items():
+        before = len(asked)
+        for tokens, budget in [(17, None), (700, 2**26), (300, 2**24)]:
+            hidden, weight = (torch.ones(rows, width, dtype=torch.bfloat16, device=DEVICE) for rows in (tokens, 151936))
+            labels = torch.zeros(tokens, dtype=torch.int64, device=DEVICE)
+            operands = hidden.requires_grad_(), weight.requires_grad_(learns), labels
+            result = function(*operands, memory_budget=budget, **options)
+            (result.loss if name == "a mean" else result.logprobs.sum()).backward()
+        new = list(asked.items())[before:]
+        report[name] = {"warm-up": len(new), "steps": [kernel for kernel, is_early in new if not is_early]}
+    return report
+
+
 def watch_the_compiler():
-    """Returns a dictionary whose keys are the kernels that Triton is asked to compile from now on."""
+    """Returns a dictionary of the kernels that Triton is asked to compile, and whether that was side by side."""
     asked, do_compile = {}, triton.JITFunction._do_compile
 
     def record(kernel, key, *rest):
-        asked[kernel.__name__, key] = None
+        from loss_head._triton.compiling import is_compile_only
+
+        asked.setdefault((kernel.__name__, key), is_compile_only.get())
         return do_compile(kernel, key, *rest) if ON_GPU else None
 
     triton.JITFunction._do_compile = record
@@ -120,8 +144,13 @@ def watch_the_compiler():
 
 
 def main():
-    asked, report = watch_the_compiler(), {}
-    loaded = loss_head_adapters.load(strict=True, warm_up=False)
+    asked = watch_the_compiler()
+    report = first_calls(asked) if sys.argv[1] == "first calls" else warmed_up(asked)
+    print(json.dumps(report))
+
+
+def warmed_up(asked):
+    loaded, report = loss_head_adapters.load(strict=True), {}
     loaded.warm_up(64, 4096, torch.bfloat16, functions=["linear_logprobs"])
     warm = len(asked)
     tall_step(loaded.kernels)
@@ -140,7 +169,8 @@ def main():
                 with mode():
                     take_steps(loaded.kernels, sizes, model, *keywords, tokens, model.get("memory_budget", budget))
         report[name] = {"warm-up": warm - before, "steps": list(asked)[warm:]}
-    print(json.dumps(report))
+    assert all(asked.values()), "the warm-up has compiled a kernel by itself"
+    return report
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from ._api.linear_jsd import linear_jsd
 from ._api.linear_logprobs import linear_logprobs
 from ._api.results import CrossEntropy, Divergence, TokenScores
 from ._api.token_logprobs import token_logprobs
+from ._engine.backend import compile_only as _compile_only  # noqa: F401  The adapters' warm-up uses it.
 
 __version__ = "0.1.0"
 __all__ = [

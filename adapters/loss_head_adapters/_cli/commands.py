@@ -112,6 +112,7 @@ def _warm_up(arguments: argparse.Namespace) -> int:
         os.environ["TRITON_CACHE_DIR"] = str(cache)
     started = time.perf_counter()
     loaded = _loader(arguments)(strict=True)
+    loaded._check_all()
     print(f"Loaded and checked {loaded.revision} ({loaded.source}) in {time.perf_counter() - started:.1f} s.")
     if None not in sizes:
         started = time.perf_counter()
@@ -183,11 +184,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--memory-budget", type=_budget, metavar="SIZE", help="scratch for each call: 2GiB, inf or auto")
     run.add_argument("--grad-samples", type=int, metavar="N", help="sample the hidden states' gradient; try 3000")
     run.add_argument("--strict", action="store_true", help="raise wherever there would be a fallback")
-    run.add_argument("--no-warm-up", dest="warm_up", action="store_false", help="do not check the kernels at load")
+    run.add_argument("--no-warm-up", dest="warm_up", action="store_false", help="skip the check of each first call")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
 
     warmup.add_argument("--cache-dir", metavar="DIR", help="default: TRITON_CACHE_DIR, or Triton's own")
-    model = warmup.add_argument_group("a model", "without one, only the kernels of load()'s own check are compiled")
+    model = warmup.add_argument_group("a model", "without one, only the kernels of default calls in bf16 are compiled")
     model.add_argument("--hidden-size", type=int)
     model.add_argument("--vocab-size", type=int)
     model.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16")

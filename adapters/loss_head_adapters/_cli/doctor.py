@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -22,7 +23,7 @@ from .._common.drivers import unusable_gpu
 from .._common.errors import FallbackWarning, describe
 from .._loading.loaded import Loaded
 from .._run import LIBRARIES, Library
-from .._warmup.warm_up import plain_torch
+from .._warmup.warm_up import in_plain_torch
 
 _PACKAGES = ("loss-head", "torch", "triton", "kernels", "huggingface_hub")
 
@@ -88,21 +89,19 @@ def triton_cache() -> str:
     return os.path.abspath(os.environ.get("TRITON_CACHE_DIR") or Path(home) / ".triton" / "cache")
 
 
-def _fault_against_fp64(loaded: Loaded) -> str | None:
-    """Checks the backend in use against FP64, on the CPU too. `load` only compares the two backends."""
-    device = current_device()
-    with plain_torch(device):
-        generator = torch.Generator().manual_seed(0)
-        hidden, weight = (torch.randn(rows, 64, generator=generator).div(2) for rows in (48, 1040))
-        hidden, weight = hidden.to(device, torch.bfloat16), weight.to(device, torch.bfloat16)
-        labels, exact = torch.arange(48, device=device), hidden.double().requires_grad_()
-        loss = loaded.kernels.linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels).loss
-        expected = torch.nn.functional.cross_entropy(exact @ weight.double().T, labels)
-        (gradient,), (expected_gradient,) = torch.autograd.grad(loss, hidden), torch.autograd.grad(expected, exact)
-        errors = (
-            (loss - expected).abs().item(),
-            ((gradient - expected_gradient).norm() / expected_gradient.norm()).item(),
-        )
+def _fault_against_fp64(loaded: Loaded, device: torch.device) -> str | None:
+    """Checks the backend in use against FP64, on the CPU too. A job's own check only compares the two backends."""
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, 64, generator=generator).div(2) for rows in (48, 1040))
+    hidden, weight = hidden.to(device, torch.bfloat16), weight.to(device, torch.bfloat16)
+    labels, exact = torch.arange(48, device=device), hidden.double().requires_grad_()
+    loss = loaded.kernels.linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels).loss
+    expected = torch.nn.functional.cross_entropy(exact @ weight.double().T, labels)
+    (gradient,), (expected_gradient,) = torch.autograd.grad(loss, hidden), torch.autograd.grad(expected, exact)
+    errors = (
+        (loss - expected).abs().item(),
+        ((gradient - expected_gradient).norm() / expected_gradient.norm()).item(),
+    )
     if errors[0] < 1e-4 and errors[1] < 1e-2:
         return None
     return (
@@ -126,10 +125,11 @@ def diagnose(load: Callable[[], Loaded]) -> dict[str, Any]:
         warnings.simplefilter("always", FallbackWarning)
         try:
             report["device"] = _device_name()
-            loaded = load()
+            loaded, device = load(), current_device()
+            loaded._check_all()
             report |= {"source": loaded.source, "revision": loaded.revision, "backend": loaded.backend}
             report["self_check"] = "failed"
-            if fault := _fault_against_fp64(loaded):
+            if fault := in_plain_torch(functools.partial(_fault_against_fp64, loaded, device), device):
                 problems.append(fault)
             elif loaded.backend == "triton" or not expects_triton():
                 report["self_check"] = "passed"

@@ -6,6 +6,18 @@ import os
 
 import torch
 
+from .errors import describe
+
+# Each launcher names the local rank in one of these. torchrun and mpirun come before srun, which may have started them.
+_LOCAL_RANKS = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
+
 
 def device_type() -> str:
     """Returns "cuda", "xpu" or "cpu" without initialising a GPU. ROCm counts as "cuda"."""
@@ -15,17 +27,28 @@ def device_type() -> str:
 def current_device() -> torch.device:
     """Returns the device that this process will train on.
 
-    A rank that is on GPU 0 and has allocated nothing there gets the GPU of LOCAL_RANK, because its trainer has not set
-    the device yet.
+    A rank that is on GPU 0 and has allocated nothing there gets the GPU of its local rank, because its trainer has not
+    set the device yet.
     """
     kind = device_type()
     if kind == "cpu":
         return torch.device("cpu")
-    gpus, rank = getattr(torch, kind), os.environ.get("LOCAL_RANK", "")
+    gpus, rank = getattr(torch, kind), next(filter(None, map(os.environ.get, _LOCAL_RANKS)), "")
     index = gpus.current_device()
-    if index == 0 and rank.isdecimal() and int(rank) < gpus.device_count() and gpus.memory_reserved(0) == 0:
-        index = int(rank)
+    if index == 0 and rank.isdecimal() and gpus.memory_reserved(0) == 0:
+        index = int(rank) % gpus.device_count()
     return torch.device(kind, index)
+
+
+def gpu_fault() -> str | None:
+    """Returns why Triton can serve none of the GPUs, if that shows without taking memory on any of them."""
+    if device_type() != "cuda" or torch.version.hip:
+        return None
+    try:
+        newest = max(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
+    except (AssertionError, RuntimeError) as error:  # For example, the driver may be too old for this torch.
+        return f"Triton could not be checked on this device ({describe(error)})"
+    return None if newest >= (8, 0) else f"Triton needs compute capability 8.0 or higher, and this GPU has {newest}"
 
 
 def is_interpreted() -> bool:

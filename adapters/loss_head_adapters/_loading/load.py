@@ -43,7 +43,8 @@ def load(
         snapshot: A folder from `loss-head snapshot`. The default is `LOSS_HEAD_SNAPSHOT`.
         timeout: Seconds to wait for the Hub, before taking its cache or the bundled copy with a warning. "auto"
             waits until no file has arrived for 10 s, and for 120 s at most.
-        warm_up: Run the Triton kernels now, and take the torch backend with a warning if they fail or are wrong.
+        warm_up: Check each function's Triton kernels just before its first call, and take the torch backend with a
+            warning if they fail or are wrong.
         strict: Raise instead of either fallback.
 
     Raises:

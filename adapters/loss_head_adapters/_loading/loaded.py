@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import importlib.util
+import threading
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Literal
 
 import torch
 
-from .._common.device import device_type, expects_triton
+from .._common.compiler import constant_result
+from .._common.device import current_device, device_type, expects_triton, gpu_fault
 from .._common.errors import LoadError, warn_of_fallback
 from .._common.functions import FUNCTIONS
-from .._warmup.rehearsal import Model, rehearsal_for, self_check
-from .._warmup.warm_up import check_options, triton_fault
+from .._warmup.first_call import device_of_call, kind_of_call, rehearsal_of_call
+from .._warmup.rehearsal import Model, Rehearsal, rehearsal_for, self_check
+from .._warmup.warm_up import check_options, in_plain_torch, triton_fault
 from .builds import Found, Source
 from .keywords import later_keywords, without_later_keywords
 
@@ -21,11 +24,11 @@ from .keywords import later_keywords, without_later_keywords
 class Kernels:
     """The four functions of `loss_head`, whose `help()` has their arguments.
 
-    Here `backend="auto"` means the backend that `load` chose, or torch if a later warm-up fell back to it.
+    Here `backend="auto"` means the backend that `load` chose, or torch once a check of the Triton kernels has failed.
     """
 
     def __init__(self, module: ModuleType, owner: Loaded) -> None:
-        self._module, self._owner, self._auto = module, owner, "torch"
+        self._module, self._owner = module, owner
         self._later = later_keywords(module)
 
     def takes(self, keyword: str) -> bool:
@@ -37,9 +40,10 @@ class Kernels:
         return without_later_keywords(options, self._later, self._owner.revision) if self._later else options
 
     def _call(self, name: str, args: tuple[Any, ...], backend: str, options: dict[str, Any]) -> Any:
-        backend = self._auto if backend == "auto" else backend
+        options = self._understood(options)
+        backend = self._owner._backend_for(name, args, options) if backend == "auto" else backend
         try:
-            return getattr(self._module, name)(*args, backend=backend, **self._understood(options))
+            return getattr(self._module, name)(*args, backend=backend, **options)
         except TypeError as error:
             if not self._later:
                 raise
@@ -68,17 +72,22 @@ class Loaded:
     """
 
     def __init__(self, found: Found, find_again: Callable[[], Found], strict: bool, warm_up: bool) -> None:
-        self._found, self._find_again, self._strict, self._checked = found, find_again, strict, warm_up
-        self._kernels = Kernels(found.module, self)
+        self._found, self._find_again, self._strict, self._checks = found, find_again, strict, warm_up
+        self._kernels, self._auto = Kernels(found.module, self), "torch"
         self._fault: str | None = None
+        # These are the kinds of call that have been checked, and the names of the functions that need no further check.
+        self._checked: set[Any] = set()
+        self._checking = threading.Lock()
+        # A graph has no real call to start a check, so all the functions are checked when one is first traced.
+        self._check_before_tracing = constant_result(lambda: self._check_all() if self._checks else None)
         if not expects_triton():
             return
         # On a GPU we keep "auto", so that an occasional call with CPU tensors still works.
-        self._kernels._auto = "triton" if strict or device_type() == "cpu" else "auto"
+        self._auto = "triton" if strict or device_type() == "cpu" else "auto"
         if importlib.util.find_spec("triton") is None:
             self._fall_back("Triton is not installed")
         elif warm_up:
-            self._fall_back(triton_fault(found.module, self_check()))
+            self._fall_back(gpu_fault())
 
     @property
     def kernels(self) -> Kernels:
@@ -96,7 +105,10 @@ class Loaded:
 
     @property
     def backend(self) -> Literal["triton", "torch"]:
-        return "torch" if self._kernels._auto == "torch" else "triton"
+        """The backend of the next call. A function's first call turns it to "torch" if Triton fails its check."""
+        if torch.compiler.is_compiling():
+            self._check_before_tracing()
+        return "torch" if self._auto == "torch" else "triton"
 
     def warm_up(
         self,
@@ -119,7 +131,7 @@ class Loaded:
         differentiate: Iterable[str] = (),
         **options: Any,
     ) -> None:
-        """Compiles every kernel that a model's steps can launch, at any token count, and checks them as `load` does.
+        """Compiles every kernel that a model's steps can launch, at any token count, and checks them all now.
 
         Args:
             dtype: The dtype of the GEMMs, which is autocast's if that will be on. For `token_logprobs`, the logits'.
@@ -157,14 +169,38 @@ class Loaded:
         rehearsal = rehearsal_for(self._found.module, model, functions, differentiate, options)
         check_options(self._found.module, rehearsal)
         if self.backend == "triton":
-            self._fall_back(triton_fault(self._found.module, rehearsal))
+            self._check(rehearsal, device := current_device(), *(call.function for call in rehearsal.calls))
+            if device.type != "cpu":  # NCCL and vLLM allocate outside torch's pool, so the driver gets the memory back.
+                in_plain_torch(torch.get_device_module(device).empty_cache, device)
+
+    def _backend_for(self, function: str, args: tuple[Any, ...], options: dict[str, Any]) -> str:
+        """Returns what "auto" means in this call. The first call of each kind waits for a check of its kernels."""
+        if self.backend == "torch" or not self._checks or torch.compiler.is_compiling() or function in self._checked:
+            return self._auto
+        if (kind := kind_of_call(function, args, options)) not in self._checked:
+            device = device_of_call(args, options)
+            # A check waits for the GPU, which the capture of a CUDA graph forbids. The calls before it have had one.
+            if device is not None and device.type == device_type() and not _is_capturing(device):
+                self._check(rehearsal_of_call(self._found.module, function, args, options), device, kind)
+        return self._auto
+
+    def _check_all(self) -> None:
+        """Checks each function once, whether or not the program will call it."""
+        if self._auto != "torch" and FUNCTIONS not in self._checked:
+            self._check(self_check(), current_device(), FUNCTIONS)
+
+    def _check(self, rehearsal: Rehearsal, device: torch.device, *covered: Any) -> None:
+        with self._checking:  # DataParallel calls from several threads.
+            if self._auto != "torch":
+                self._fall_back(triton_fault(self._found.module, rehearsal, device))
+                self._checked.update(covered)
 
     def _fall_back(self, fault: str | None) -> None:
         if fault is None:
             return
         if self._strict:
             raise LoadError(f"Triton cannot serve: {fault}. strict=True does not allow the torch backend")
-        self._kernels._auto, self._fault = "torch", fault
+        self._auto, self._fault = "torch", fault
         warn_of_fallback(f"loss-head is using its slower torch backend: {fault}. `loss-head doctor` may say more")
 
     def __repr__(self) -> str:
@@ -178,7 +214,11 @@ class Loaded:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the request to load, because another process cannot import a Hub module by name."""
-        return _load_again, (self._find_again, self._strict, self._checked, self._fault)
+        return _load_again, (self._find_again, self._strict, self._checks, self._fault)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _load_again(find: Callable[[], Found], strict: bool, warm_up: bool, fault: str | None) -> Loaded:

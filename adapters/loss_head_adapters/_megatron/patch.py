@@ -9,8 +9,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from .._common.compiler import constant_result
 from .._common.errors import LoadError, check_flags, describe, warn_at_caller
-from .._compiling import CallCounter, constant_result, eager_unless_fullgraph
+from .._compiling import CallCounter, eager_unless_fullgraph
 from .._patch import Patch, replace
 from .deferred import acceptance_replacements, deferred_head
 from .heads import OutputProcessor, loss_from_logits, refuse_faults

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .._common.compiler import constant_result
 from .._common.errors import LoadError
 from .._common.operands import hooks_on_outputs, operand_fault
-from .._compiling import constant_result
 from .._patch import module_of, stock
 
 # Hooks from these packages only gather and release parameters. They do not read the layer's output.

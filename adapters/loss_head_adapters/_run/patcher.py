@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .._common.errors import LoadError, warn_of_fallback
 from .._loading.load import SharedLoad
+from .._loading.loaded import Loaded
 from .._patch import Patch, Stats
 
 
@@ -20,6 +21,7 @@ class _Record(NamedTuple):
     """What we keep of a patch. The patch itself is not kept, so that a model's patch is collected with the model."""
 
     name: str
+    loaded: Loaded
     stats: Stats
     warned: set[str]
 
@@ -75,7 +77,7 @@ class Patcher:
             del self._records[id(patch.stats)]
 
     def _count(self, patch: Patch, name: str) -> None:
-        self._records[id(patch.stats)] = _Record(f"{name} on {patch.loaded.backend}", patch.stats, patch._warned)
+        self._records[id(patch.stats)] = _Record(name, patch.loaded, patch.stats, patch._warned)
         self._report_at_exit()
 
     def _report_at_exit(self) -> None:
@@ -97,7 +99,7 @@ class Patcher:
         declined: collections.Counter[str] = collections.Counter()
         for record in records:
             declined.update(record.stats.declined)
-        names = " and ".join(dict.fromkeys(record.name for record in records))
+        names = " and ".join(dict.fromkeys(f"{record.name} on {record.loaded.backend}" for record in records))
         parts = [f"served {sum(record.stats.served for record in records)}" + (f" with {names}" if names else "")]
         parts += [f"declined {count}: {why}" for why, count in declined.items()]
         # Some trainers turn off all warnings, so the idle check's are repeated here.

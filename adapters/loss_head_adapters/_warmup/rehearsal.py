@@ -95,7 +95,7 @@ def _names(name: str, given: Any, known: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def _keywords(function: Any) -> set[str]:
+def rehearsed_keywords(function: Any) -> set[str]:
     parameters = inspect.signature(function).parameters.values()
     return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY} - _NOT_REHEARSED
 
@@ -107,7 +107,7 @@ def rehearsal_for(
     differentiate = _names("differentiate", differentiate, ("entropy", "logsumexp"))
     if not functions:
         raise ValueError(f"functions must name at least one of {FUNCTIONS}")
-    keywords = {name: _keywords(getattr(module, name)) for name in functions}
+    keywords = {name: rehearsed_keywords(getattr(module, name)) for name in functions}
     if unknown := sorted(set(options).difference(*keywords.values())):
         raise TypeError(f"warm_up got the option {unknown[0]!r}, which it cannot pass to any of {tuple(keywords)}")
 
@@ -155,10 +155,10 @@ def _without_labels(call: Call) -> list[Call]:
     return [Call(call.function, (), {**call.options, "outputs": outputs}, labelled=False)]
 
 
-def self_check() -> Rehearsal:
-    """Lists one forward and backward of each function. Its sizes are aligned, so most models reuse its kernels."""
+def self_check(functions: Iterable[str] = FUNCTIONS) -> Rehearsal:
+    """Lists one forward and backward of each function, with default options on a small head."""
     model = Model(64, 1040, torch.bfloat16, False, False, 1040, 64, torch.bfloat16, False, 0, 0)
-    calls = [Call(name, ("logprobs" if name.endswith("logprobs") else "loss",), {}) for name in FUNCTIONS]
+    calls = [Call(name, ("logprobs" if name.endswith("logprobs") else "loss",), {}) for name in functions]
     return Rehearsal(model, calls, 48)
 
 

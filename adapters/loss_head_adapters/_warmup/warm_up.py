@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import errno
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from .._common.device import current_device
 from .._common.errors import describe
+from .._common.progress import announced
 from .rehearsal import Call, Inputs, Model, Rehearsal
+
+_Result = TypeVar("_Result")
 
 # Tolerances are relative to a result's largest entry, or to 1 if that is larger and the result is no gradient. They are
 # loose because gradients are rounded to 16 bits several times, and FP32 operands may be rounded to TF32. A false alarm
@@ -25,12 +30,21 @@ _ROUNDED_TOLERANCE = 4e-2
 _UNCHECKED = ("is_top1", "accuracy", "top_ids")
 
 
-@contextlib.contextmanager
-def plain_torch(device: torch.device) -> Iterator[None]:
-    """Restores torch's defaults, since the caller may have set no_grad, inference mode, autocast or a device."""
-    no_autocast = torch.autocast(device.type, enabled=False)
-    with torch.inference_mode(False), torch.enable_grad(), no_autocast, torch.device("cpu"):
-        yield
+def in_plain_torch(function: Callable[[], _Result], device: torch.device) -> _Result:
+    """Calls `function` in a new thread, where torch has its defaults and `device` is the current one.
+
+    The caller may be in the middle of a model's forward or backward: under autocast or inference mode, in a checkpoint,
+    or under a tool that counts or traces operations. Torch keeps all of that for each thread.
+    """
+
+    def call() -> _Result:
+        if device.type != "cpu":
+            torch.get_device_module(device).set_device(device)
+        with torch.autograd.set_multithreading_enabled(False):  # The caller may be autograd's thread for the device.
+            return function()
+
+    with ThreadPoolExecutor(1, "loss-head") as thread:
+        return thread.submit(call).result()
 
 
 def _run(module: ModuleType, call: Call, inputs: Inputs, **overrides: object) -> dict[str, Tensor]:
@@ -62,11 +76,8 @@ def check_options(module: ModuleType, rehearsal: Rehearsal) -> None:
     # `top_k` has to fit the vocabulary, so with it that keeps its size.
     vocab = rehearsal.model.vocab_size if any("top_k" in call.options for call in rehearsal.calls) else 2
     sizes = {"hidden_size": 1, "teacher_hidden_size": 1, "vocab_size": vocab, "padded_vocab_size": vocab}
-    device = torch.device("cpu")
-    with plain_torch(device):
-        inputs = Inputs(dataclasses.replace(rehearsal.model, **sizes), 2, device)  # type: ignore[arg-type]
-        for call in rehearsal.calls:
-            _run(module, call, inputs, backend="torch")
+    inputs = Inputs(dataclasses.replace(rehearsal.model, **sizes), 2, torch.device("cpu"))  # type: ignore[arg-type]
+    in_plain_torch(lambda: [_run(module, call, inputs, backend="torch") for call in rehearsal.calls], inputs.device)
 
 
 def _difference(results: dict[str, Tensor], expected: dict[str, Tensor], model: Model) -> str | None:
@@ -95,15 +106,24 @@ def _tempered(call: Call) -> Call:
     return call._replace(options=options | caps | samples)
 
 
-def _fault_of(module: ModuleType, call: Call, inputs: Inputs) -> str | None:
-    def under(budget: float) -> dict[str, float]:
-        return {} if call.function == "token_logprobs" else {"memory_budget": budget}
+def _under(budget: float, call: Call) -> dict[str, float]:
+    return {} if call.function == "token_logprobs" else {"memory_budget": budget}
 
-    expected = _run(module, call, inputs, backend="torch", **under(math.inf))
+
+def _compile_side_by_side(module: ModuleType, calls: list[Call], inputs: Inputs) -> None:
+    """Any failure here recurs in the check that follows, which reports it. Older kernels compile one by one there."""
+    with contextlib.suppress(Exception), module._compile_only():
+        for call in calls:
+            for budget in call.budgets:
+                _run(module, call, inputs, backend="triton", **_under(budget, call))
+
+
+def _fault_of(module: ModuleType, call: Call, inputs: Inputs) -> str | None:
+    expected = _run(module, call, inputs, backend="torch", **_under(math.inf, call))
     for budget in call.budgets:
         for may_retry in (True, False):
             try:
-                results = _run(module, call, inputs, backend="triton", **under(budget))
+                results = _run(module, call, inputs, backend="triton", **_under(budget, call))
                 fault = _difference(results, expected, inputs.model)
                 break
             except torch.OutOfMemoryError:
@@ -118,22 +138,18 @@ def _fault_of(module: ModuleType, call: Call, inputs: Inputs) -> str | None:
 
 
 def _first_fault(module: ModuleType, rehearsal: Rehearsal, device: torch.device) -> str | None:
-    with plain_torch(device):
-        inputs = Inputs(rehearsal.model, rehearsal.tokens, device)
-        faults = (_fault_of(module, _tempered(call), inputs) for call in rehearsal.calls)
-        return next((fault for fault in faults if fault is not None), None)
+    inputs, calls = Inputs(rehearsal.model, rehearsal.tokens, device), [_tempered(call) for call in rehearsal.calls]
+    # After a failure, Triton 3.6 leaves its mode for compiling in threads set in the context.
+    contextvars.copy_context().run(_compile_side_by_side, module, calls, inputs)
+    return next(filter(None, (_fault_of(module, call, inputs) for call in calls)), None)
 
 
-def triton_fault(module: ModuleType, rehearsal: Rehearsal) -> str | None:
+def triton_fault(module: ModuleType, rehearsal: Rehearsal, device: torch.device) -> str | None:
     """Returns why Triton cannot run these calls correctly, or None if it can."""
+    names = ", ".join(dict.fromkeys(call.function for call in rehearsal.calls))
     try:
-        device = current_device()
-        fault = _first_fault(module, rehearsal, device)
-        if fault is None and device.type != "cpu":
-            with torch.get_device_module(device).device(device):
-                # We return the memory to the driver, because NCCL and vLLM allocate outside torch's pool.
-                torch.get_device_module(device).empty_cache()
-        return fault
+        with announced(f"compiling and checking the kernels of {names}. Triton's cache keeps them for the next run"):
+            return in_plain_torch(lambda: _first_fault(module, rehearsal, device), device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # For example, the driver may be too old for this torch.

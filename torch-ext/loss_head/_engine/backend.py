@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +40,11 @@ def _triton_obstacle(device: torch.device) -> str | None:
     if device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
         return "Triton needs compute capability 8.0 or higher"
     return None
+
+
+def compile_only() -> AbstractContextManager[None]:
+    """In this block, calls on the Triton backend compile their kernels side by side and run none of them."""
+    return _triton_backend().compile_only()
 
 
 def choose_backend(name: str, device: torch.device) -> Backend:

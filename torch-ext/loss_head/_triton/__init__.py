@@ -1,6 +1,7 @@
 """The backend in Triton. `Backend` says what each function does."""
 
 from . import intrinsics
+from .compiling import compile_only
 from .divergence import project_logits, score_divergence, sum_divergence
 from .gradients import exps_to_gradient, project_gradient
 from .live import list_live, move_rows
@@ -26,6 +27,7 @@ __all__ = [
     "INTERPRETED",
     "READS_DEVICE_COUNT",
     "choose_exp_offset",
+    "compile_only",
     "exps_to_gradient",
     "find_top",
     "finish",

@@ -1,4 +1,4 @@
-"""Launches kernels. This is the only file that relies on Triton's internals, and a test runs it on each Triton.
+"""Launches kernels. Only this file and `compiling.py` rely on Triton's internals, and tests run both on each Triton.
 
 Triton's own launch binds the arguments to names, reads its settings, builds a key from strings and compares each of the
 kernel's constants, every time. That takes longer than the launch itself. So on NVIDIA's GPUs only the first launch
@@ -7,6 +7,7 @@ with each kind of arguments goes that way, and later ones call the compiled kern
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +17,14 @@ from torch import Tensor
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .intrinsics import NVIDIA
+from .compiling import is_compile_only, note_launch_time
+from .intrinsics import INTERPRETED, NVIDIA
 
 # Other backends specialise kernels on more than `_unpacker` looks at, such as the size of a tensor's storage on AMD.
 _BINDS: bool = NVIDIA.value
 _runtime = triton.knobs.runtime
+# Which products fuse into sums varies between a kernel's variants, and their bits must not. Kernels call tl.fma.
+_OPTIONS = {"enable_fp_fusion": False}
 # This maps a kernel, a device and constants to the compiled variants. It holds no tensor, descriptor or stream.
 _variants: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
 
@@ -41,6 +45,9 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     They are compared by identity, since Triton's own types are slow to hash. So each must be a small integer, a
     global or a cached value.
     """
+    if is_compile_only.get():
+        kernel.run(*args, grid=(programs,), warmup=True, **constants, **_OPTIONS)
+        return
     hook = _runtime.launch_enter_hook  # A profiler's hook needs Triton's own launch. Later Tritons keep a list of them.
     if not _BINDS or getattr(hook, "calls", hook):
         _launch_by_triton(kernel, programs, args, constants)
@@ -106,8 +113,7 @@ def _unpacker(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> 
 
 def _launch_by_triton(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
     """Returns the compiled kernel."""
-    # Which products fuse into sums varies between a kernel's variants, and their bits must not. Kernels call tl.fma.
-    options = {**constants, "enable_fp_fusion": False}
+    options, started = {**constants, **_OPTIONS}, time.perf_counter()
     try:
         return kernel[(programs,)](*args, **options)
     except TypeError:
@@ -121,3 +127,6 @@ def _launch_by_triton(kernel: Any, programs: int, args: tuple[Any, ...], constan
             return kernel[(programs,)](*args, **options)
         finally:
             runtime.jit_cache_hook, runtime.jit_post_compile_hook = hooks
+    finally:
+        if not INTERPRETED:
+            note_launch_time(time.perf_counter() - started)

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.tiling import TILE_ROWS, col_pitch
+from .compiling import is_compile_only
 from .launcher import launch
 from .tiles import rows_per_program
 
@@ -60,7 +61,7 @@ def list_live(scale: Tensor, height: int) -> tuple[Tensor, Tensor]:
     tokens, blocks = len(scale), math.ceil(len(scale) / height)
     order, counts, holes = (scale.new_empty(size, dtype=torch.int32) for size in (tokens, blocks, tokens))
     launch(list_live_kernel, blocks, scale, order, counts, holes, tokens, height, TOKENS=_TOKENS, num_warps=8)
-    return order, counts
+    return order.zero_() if is_compile_only.get() else order, counts  # Torch indexes with the order.
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._common.tiling import token_pitch
 from .._common.token_stats import STAT_COUNT, Count
+from .compiling import is_compile_only
 from .launcher import launch
 from .layout import ACTIVE_COUNT, EARLIER, EXP_OFFSET, IGNORED, INVALID, INVALID_COUNT, SCORED_COUNT, TOP
 from .numerics import NEG_INF
@@ -94,4 +95,7 @@ def list_tokens(
         SCORED_FIRST=scored_first,
         TOKENS=_TOKENS,
     )
+    if is_compile_only.get():  # The host counts rows by these, and torch indexes with them.
+        results[1].zero_()
+        counts.fill_(total)[Count.INVALID] = 0
     return results
