@@ -13,7 +13,7 @@ VERL := $(VENV)-verl
 TITAN := $(VENV)-torchtitan
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil sft grpo sampling megatron verl torchtitan test test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-overlap bench-megatron build
+.PHONY: demo distil sft grpo sampling megatron verl torchtitan test test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-start bench-overlap bench-megatron build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -72,6 +72,9 @@ chart: $(call installed,bench)
 
 bench-steps: $(call installed,bench)
 	$(BIN)/python benchmarks/steps.py $(ARGS)
+
+bench-start: $(call installed,bench)
+	$(BIN)/python benchmarks/start.py $(ARGS)
 
 build:
 	$(PYTHON) tools/build_variants.py $(ARGS)

@@ -138,12 +138,15 @@ def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
     return trainer
 
 
+def patch_for(job: Job, trainer: Any, **settings: Any) -> Patch:
+    return patch_transformers(trainer.model, **settings) if job.trainer == "plain" else patch_trl(**settings)
+
+
 def measure(name: str, options: argparse.Namespace) -> str:
     job, settings = JOBS[name], {"warm_up": False, "strict": True, "memory_budget": options.memory_budget}
     with tempfile.TemporaryDirectory() as folder:
         trainer = new_trainer(job, options, folder)
-        plain = job.trainer == "plain"
-        turns = Turns(lambda: patch_transformers(trainer.model, **settings) if plain else patch_trl(**settings))
+        turns = Turns(lambda: patch_for(job, trainer, **settings))
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(turns)
         trainer.train()

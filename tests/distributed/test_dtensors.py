@@ -1,4 +1,4 @@
-"""DTensors on real meshes over gloo, against the oracle on whole tensors."""
+"""DTensors on real meshes, against the oracle on whole tensors."""
 
 import dataclasses
 import functools
@@ -26,6 +26,7 @@ from harness import (
     randn,
     relative_error,
     same_bits,
+    tensor,
     token_ids,
 )
 from ranks import VOCAB_DIMS, logged_collectives
@@ -46,15 +47,9 @@ LAYOUTS = {
 NAMES_ITS_GROUP = ("tp with plain hidden states", "plain hidden states on a larger mesh", "dp by sequence-parallel tp")
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu(monkeypatch):
-    """A mesh of GPUs needs one for each rank."""
-    monkeypatch.setattr("harness.DEVICE", torch.device("cpu"))
-
-
 @functools.cache
 def mesh_of(shape):
-    return init_device_mesh("cpu", shape)
+    return init_device_mesh(DEVICE.type, shape)
 
 
 def placed(value, mesh, placements):
@@ -102,7 +97,7 @@ def compare(ranks, layout, name, inputs, differentiate, compiles=False, **option
     shapes = expect(name, inputs, {}, **options)[0]
     upstream = {key: randn(*getattr(shapes, key).shape) for key in differentiate}
     expected, expected_gradients = expect(name, inputs, upstream, **options)
-    for result, grads in ranks.run(4, run, layout, name, inputs, upstream, {"backend": "torch"} | options, compiles):
+    for result, grads in ranks.run(4, run, layout, name, inputs, upstream, options, compiles):
         assert_fields(result, expected)
         assert_gradients(grads, expected_gradients, inputs)
 
@@ -115,7 +110,7 @@ def test_every_function(ranks, layout, name):
     else:
         inputs = (pair if name == JSD else head)(TOKENS, 8, VOCAB, FP32, bias=True, ignored=0.3)
         inputs |= low_rank(inputs)
-    inputs["temperature"] = 0.5 + torch.rand(TOKENS)
+    inputs["temperature"] = 0.5 + torch.rand(TOKENS).to(DEVICE)
     if name in (CE, JSD):
         compare(ranks, layout, name, inputs, ["loss"])
     else:
@@ -128,7 +123,6 @@ def test_a_loss_covers_the_tokens_of_the_whole_mesh(ranks, options):
     compare(ranks, "dp by tp", CE, head(TOKENS, 8, 64, FP32, ignored=0.3), ["loss"], vocab_size=64, **options)
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="Triton runs on the CPU only where there is no GPU")
 def test_on_triton_with_padding_and_one_rank_that_scores_nothing(ranks):
     pytest.importorskip("triton")
     inputs = head(TOKENS, 8, VOCAB, FP32)
@@ -153,7 +147,7 @@ def placements_of(_, inputs, options):
 @pytest.mark.parametrize("reduces", [True, False])
 def test_gradients_come_back_partial_where_they_are(ranks, reduces, reduction):
     inputs, options = head(TOKENS, 8, VOCAB, FP32), {"reduce_hidden_grad": reduces, "reduction": reduction}
-    expected = expect(CE, inputs, {"loss": torch.ones(())}, **options)[1]["hidden"]
+    expected = expect(CE, inputs, {"loss": tensor(1.0)}, **options)[1]["hidden"]
     loss = [Partial() if reduction == "sum" and not reduces else R, R]
     for placements, collectives, grad in ranks.run(4, placements_of, inputs, options):
         assert placements == [loss, [S(0), R if reduces else Partial()], [Partial(), S(0)]]
@@ -248,7 +242,7 @@ def added_to_a_buffer(_, inputs):
 
 def test_weight_grad(ranks):
     inputs = head(TOKENS, 8, VOCAB, FP32)
-    expected = expect(CE, inputs, {"loss": torch.ones(())})[1]["weight"]
+    expected = expect(CE, inputs, {"loss": tensor(1.0)})[1]["weight"]
     assert all(relative_error(buffer, expected) < 3e-5 for buffer in ranks.run(4, added_to_a_buffer, inputs))
 
 

@@ -15,7 +15,7 @@ from patching import patched, plain_loss
 
 
 def sharded(model, group, parts=()):
-    mesh = DeviceMesh.from_group(group, "cpu")
+    mesh = DeviceMesh.from_group(group, tiny.DEVICE.type)
     for part in (*parts, model):
         fully_shard(part, mesh=mesh, reshard_after_forward=True)
     return model
@@ -51,12 +51,12 @@ def backward_from_scores(model, ids, on_kernels):
 
 def two_steps(group, wrapper, use, is_patched):
     """Returns the logits, the parameters afterwards, and the patch's count of declined calls."""
-    base = tiny.model().cpu()
+    base = tiny.model()
     model, seen = WRAPPERS[wrapper](base, group), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     with patched(base, logits="on_demand") if is_patched else contextlib.nullcontext() as patch:
         for seed in range(2):
-            batch = {name: value.cpu() for name, value in tiny.batch(seed=2 * seed + group.rank()).items()}
+            batch = tiny.batch(seed=2 * seed + group.rank())
             if use == "scored":
                 seen.append(backward_from_scores(model, batch["input_ids"], is_patched))
             else:
@@ -70,8 +70,8 @@ def two_steps(group, wrapper, use, is_patched):
 
 
 def compare(group, wrapper, use):
-    with pytest.MonkeyPatch.context() as edits:  # The torch backend is quicker than Triton's interpreter.
-        edits.setattr("loss_head_adapters._loading.loaded.expects_triton", lambda: False)
+    with pytest.MonkeyPatch.context() as edits:  # On the CPU, the torch backend is quicker than the interpreter.
+        edits.setattr("loss_head_adapters._common.device.is_interpreted", lambda: False)
         *expected, _ = two_steps(group, wrapper, use, is_patched=False)
         *actual, declined = two_steps(group, wrapper, use, is_patched=True)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)

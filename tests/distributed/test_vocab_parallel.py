@@ -1,4 +1,4 @@
-"""Sliced heads on 1, 2 and 4 ranks over gloo, against the one-process oracle."""
+"""Sliced heads on 1, 2 and 4 ranks, against the one-process oracle."""
 
 import math
 from unittest import mock

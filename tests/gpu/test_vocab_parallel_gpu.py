@@ -28,7 +28,7 @@ def test_many_tiles_on_each_rank(ranks, name, dtype, budget):
 
 
 def test_the_collectives_run_on_nccl_and_in_a_cuda_graph(tmp_path):
-    """NCCL takes one rank for each GPU, and one rank makes no collective. So this one is told that it has others."""
+    """One rank makes no collective, so this one is told that it has others."""
     code = """
 import loss_head, torch.distributed as dist
 from loss_head._api import linear_cross_entropy as _function

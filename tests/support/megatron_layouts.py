@@ -1,4 +1,4 @@
-"""Other layouts of the four ranks, and what Megatron's schedules, context parallelism and packing need on the CPU."""
+"""Other layouts of the four ranks, and what Megatron's schedules, context parallelism and packing need."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import megatron_models as models
+from harness import DEVICE
 
 
 @contextlib.contextmanager
@@ -18,9 +19,10 @@ def layout(tensor=1, pipeline=1, context=1, chunks=None):
 
     sizes = {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": pipeline}
     sizes |= {"context_parallel_size": context, "virtual_pipeline_model_parallel_size": chunks}
-    never_capturing = mock.patch("torch.cuda.is_current_stream_capturing", return_value=False)
-    zeros = mock.patch("torch.zeros", without_cuda(torch.zeros))
-    with mock.patch.dict(vars(parallel_state), groups(**sizes)), zeros, never_capturing:
+    with mock.patch.dict(vars(parallel_state), groups(**sizes)), contextlib.ExitStack() as stack:
+        if DEVICE.type == "cpu":
+            stack.enter_context(mock.patch("torch.cuda.is_current_stream_capturing", return_value=False))
+            stack.enter_context(mock.patch("torch.zeros", without_cuda(torch.zeros)))
         yield sizes
 
 
@@ -68,7 +70,8 @@ class Attention(nn.Module):
         starts = edges[torch.bucketize(rows, edges, right=True) - 1]
         parts = query, gather(key, group=group), gather(value, group=group)
         parts = [(part[:, None] if is_packed else part).permute(1, 2, 0, 3) for part in parts]
-        result = nn.functional.scaled_dot_product_attention(*parts, (starts <= columns) & (columns <= rows))
+        attends = (starts <= columns) & (columns <= rows)
+        result = nn.functional.scaled_dot_product_attention(*parts, attends.to(query.device))
         return result.permute(2, 0, 1, 3).flatten(2).contiguous()
 
 

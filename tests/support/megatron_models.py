@@ -36,7 +36,7 @@ def allow_sequence_parallel_norms():
 
 
 def gather_only_when_awaited():
-    """A tiny gather would finish in time for a head that did not wait. Also, gloo cannot coalesce GPU tensors."""
+    """A tiny gather would finish in time for a head that did not wait."""
     from megatron.core.distributed import param_and_grad_buffer as buffers
 
     gather = buffers.dist_all_gather_func

@@ -1,4 +1,7 @@
-"""Four processes over gloo that run one call at a time, and the comparison of a sharded call with the oracle."""
+"""Four processes that run one call at a time, and the comparison of a sharded call with the oracle.
+
+They share the GPU and use NCCL. Without a GPU they use gloo.
+"""
 
 import contextlib
 import dataclasses
@@ -20,6 +23,15 @@ COLLECTIVES = ("all_reduce", "all_gather_single", "all_gather_into_tensor", "red
 COLLECTIVES += ("reduce_scatter_tensor",)
 
 
+def sharing_one_gpu(rank):
+    """Returns a rank's variables. NCCL wants a GPU for each rank of a host, so each rank claims to be a host itself.
+
+    NCCL then connects them over loopback. That shows whether the collectives are right, and not how fast they are.
+    """
+    variables = dict.fromkeys(("NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_MAX_NCHANNELS"), "1")
+    return variables | {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NVLS_ENABLE": "0"}
+
+
 def _send(pipe, value):
     """As bytes: a tensor sent as it is would share memory among the ranks."""
     torch.save(value, buffer := io.BytesIO())
@@ -37,7 +49,10 @@ def _serve(rank, store, pipe):
     torch.use_deterministic_algorithms(not conftest.HAS_GPU)
     if conftest.HAS_TRITON and not conftest.HAS_GPU:
         conftest.speed_up_the_interpreter()
-    dist.init_process_group("gloo", store.as_uri(), datetime.timedelta(minutes=5), RANKS, rank)
+    if conftest.HAS_GPU:
+        torch.cuda.set_device(0)
+    backend = "cpu:gloo,cuda:nccl" if conftest.HAS_GPU else "gloo"
+    dist.init_process_group(backend, store.as_uri(), datetime.timedelta(minutes=5), RANKS, rank)
     # The last ranks, so that a rank's number in its group is not the one in the world.
     groups = {size: dist.new_group(list(range(RANKS - size, RANKS))) for size in (1, 2, 4)}
     while True:
@@ -60,7 +75,7 @@ class Ranks:
             ours, theirs = context.Pipe()
             self.pipes.append(ours)
             self.processes.append(context.Process(target=_serve, args=(rank, store, theirs), daemon=True))
-            with mock.patch.dict("os.environ", self.variables):
+            with mock.patch.dict("os.environ", sharing_one_gpu(rank) | self.variables):
                 self.processes[-1].start()
             theirs.close()
 
@@ -89,7 +104,7 @@ class Ranks:
 
 @contextlib.contextmanager
 def on_the_cpu(ranks):
-    """Yields ranks that see no GPU, for code that sends tensors from rank to rank, which gloo does only on the CPU.
+    """Yields ranks that see no GPU, for libraries that need more than torch on one, such as Transformer Engine.
 
     Beside a GPU they take the torch backend, since such a machine's NumPy need not suit Triton's interpreter.
     """

@@ -173,6 +173,7 @@ def run_job(name, folder, ranks, strategy=None):
         "training": (losses, {key: after[key] - before[key] for key in before}),
         "calls": len(calls),
         "declined": declined,
+        "backend": dist.get_backend() if dist.is_initialized() else None,
         "wrapper": type(trainer.model_wrapped).__name__,
         "head is sharded": (head.to_local() if hasattr(head, "to_local") else head).numel() < tiny.VOCAB * tiny.WIDTH,
     }
@@ -180,7 +181,8 @@ def run_job(name, folder, ranks, strategy=None):
 
 if __name__ == "__main__":
     strategy, folder = sys.argv[1:]
-    allow_fsdp_on_the_cpu()
+    if tiny.DEVICE.type == "cpu":
+        allow_fsdp_on_the_cpu()
     results = {name: run_job(name, folder, 2, strategy) for name in JOBS}
     torch.save(results, Path(folder, f"rank-{dist.get_rank()}.pt"))
     dist.destroy_process_group()

@@ -1,14 +1,15 @@
-"""verl's real FSDP engine on CPU ranks: tiny models, batches, and a step with and without `patch_verl`."""
+"""verl's real FSDP engine: tiny models, batches, and a step with and without `patch_verl`."""
 
 import contextlib
 import functools
 import warnings
 from unittest import mock
 
-import verl_setting  # noqa: F401
-
-# isort: split
 import torch
+
+if not torch.cuda.is_available():
+    import verl_setting  # noqa: F401
+
 import torch.distributed as dist
 from peft.tuners import lora
 from torch.distributed.fsdp import FSDPModule

@@ -1,4 +1,4 @@
-"""Real Megatron-Core models on four ranks over gloo, stock and patched. Functions that take a group run on each."""
+"""Real Megatron-Core models on four ranks, stock and patched. Functions that take a group run on each."""
 
 import functools
 import importlib.util

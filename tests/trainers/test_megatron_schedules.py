@@ -7,9 +7,8 @@ import torch
 
 import megatron_layouts as layouts
 import megatron_models as models
-from harness import FP32
+from harness import DEVICE, FP32
 from megatron_models import BATCH, LENGTH, assert_same_step, patched
-from ranks import on_the_cpu
 
 if importlib.util.find_spec("megatron") is None:
     pytest.skip("Megatron-Core is not installed", allow_module_level=True)
@@ -30,7 +29,7 @@ def forward_step(seeds, model):
     from megatron.core import parallel_state
 
     group, inputs = parallel_state.get_context_parallel_group(), models.batch(next(seeds))
-    own = layouts.own_positions(LENGTH, group.rank(), group.size())
+    own = layouts.own_positions(LENGTH, group.rank(), group.size()).to(DEVICE)
     inputs = {name: inputs[name][:, own] for name in ("input_ids", "position_ids", "labels")}
     mask = (inputs["labels"] >= 0).float()
 
@@ -77,15 +76,9 @@ def against_stock(_, layout, tied, settings):
     return stock_made, made, patch.stats.served
 
 
-@pytest.fixture(scope="module")
-def cpu_ranks(ranks):
-    with on_the_cpu(ranks) as chosen:
-        yield chosen
-
-
 @pytest.mark.parametrize("name", CASES)
-def test_a_scheduled_step_matches_stock_and_makes_no_logits(cpu_ranks, name):
+def test_a_scheduled_step_matches_stock_and_makes_no_logits(ranks, name):
     layout, tied, settings = CASES[name]
     calls, last_stage = MICROBATCHES * (1 + settings.get("mtp_num_layers", 0)), 4 // layout.get("pipeline", 1)
     expected = [(0, 0, 0)] * (4 - last_stage) + [(calls, 0, calls)] * last_stage
-    assert cpu_ranks.run(4, against_stock, layout, tied, settings) == expected
+    assert ranks.run(4, against_stock, layout, tied, settings) == expected

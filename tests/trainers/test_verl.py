@@ -1,4 +1,4 @@
-"""`patch_verl` against verl's stock FSDP engine, on four ranks over gloo. Only the ranks import verl."""
+"""`patch_verl` against verl's stock FSDP engine, on four ranks. Only the ranks import verl."""
 
 import contextlib
 import importlib.util
@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from loss_head_adapters import LoadError, patch_verl
-from ranks import RANKS, on_the_cpu
+from ranks import RANKS
 
 if importlib.util.find_spec("verl") is None:
     pytest.skip("verl is not installed", allow_module_level=True)
@@ -30,16 +30,10 @@ def _on_rank(group, function, folder, options):
     return function(verl_engines, folder, **options)
 
 
-@pytest.fixture(scope="module")
-def cpu_ranks(ranks):
-    with on_the_cpu(ranks) as processes:
-        yield processes
-
-
 @pytest.fixture
-def run(cpu_ranks, tmp_path):
+def run(ranks, tmp_path):
     """Returns the first rank's result of `function(verl_engines, folder, **options)`."""
-    return lambda function, **options: cpu_ranks.run(RANKS, _on_rank, function, tmp_path, options)[0]
+    return lambda function, **options: ranks.run(RANKS, _on_rank, function, tmp_path, options)[0]
 
 
 def compare(verl, folder, **options):
