@@ -76,8 +76,13 @@ bench-steps: $(call installed,bench)
 bench-start: $(call installed,bench)
 	$(BIN)/python benchmarks/start.py $(ARGS)
 
-build:
-	$(PYTHON) tools/build_variants.py $(ARGS)
+# A snapshot holds the variants that kernel-builder would write.
+build: $(call installed,hub)
+	rm -rf $(VENV)/snapshot $(addprefix build/torch-,cpu cuda rocm xpu)
+	$(BIN)/python -m loss_head_adapters snapshot $(VENV)/snapshot > /dev/null
+	mkdir -p build
+	mv $(VENV)/snapshot/build/* build
+	rm -r $(VENV)/snapshot
 
 $(BIN)/python $(VERL)/bin/python $(TITAN)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from loss_head_adapters._common.drivers import unusable_gpu
+from loss_head_adapters._common.device import why_no_gpu
 
 
 def input_file(text: str) -> Path:
@@ -29,4 +29,4 @@ def output_file(text: str) -> Path:
 
 def require_gpu(parser: argparse.ArgumentParser) -> None:
     if not torch.cuda.is_available():
-        parser.exit(1, f"error: the benchmark needs a GPU, and {unusable_gpu() or 'torch finds none'}\n")
+        parser.exit(1, f"error: the benchmark needs a CUDA or ROCm GPU ({why_no_gpu() or 'torch finds none'})\n")

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import megatron_setting
 from loss_head_adapters import patch_megatron
-from loss_head_adapters._common.drivers import unusable_gpu
+from loss_head_adapters._common.device import why_no_gpu
 
 VOCAB, LENGTH, BATCH = 256, 64, 8
 
@@ -26,8 +26,8 @@ VOCAB, LENGTH, BATCH = 256, 64, 8
 def start() -> torch.device:
     if "LOCAL_RANK" not in os.environ:
         raise SystemExit("error: start this with torchrun, as in `torchrun --standalone --nproc-per-node 2 ...`")
-    if fault := unusable_gpu():
-        print(f"warning: this runs on the CPU, because {fault}.", file=sys.stderr)
+    if why := why_no_gpu():
+        print(f"This runs on the CPU, because torch can use no GPU ({why}).", file=sys.stderr)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from loss_head_adapters._common.drivers import unusable_gpu
+from loss_head_adapters._common.device import why_no_gpu
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -52,8 +52,8 @@ def choose_device() -> torch.device:
     device = torch.accelerator.current_accelerator(check_available=True)
     if device is not None and device.type in ("cuda", "xpu"):
         return device
-    if fault := unusable_gpu():
-        print(f"warning: this runs on the CPU, because {fault}.", file=sys.stderr)
+    if why := why_no_gpu():
+        print(f"This runs on the CPU, because torch can use no GPU ({why}).", file=sys.stderr)
     return torch.device("cpu")
 
 

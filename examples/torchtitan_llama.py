@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import torchtitan_setting
-from loss_head_adapters._common.drivers import unusable_gpu
+from loss_head_adapters._common.device import why_no_gpu
 
 JOB = ["--module", "torchtitan_job", "--config", "small_llama"]
 OVERRIDE = ["--override.imports", "loss_head_adapters.torchtitan.fused_loss"]
@@ -25,8 +25,8 @@ OVERRIDE = ["--override.imports", "loss_head_adapters.torchtitan.fused_loss"]
 def main() -> None:
     if "LOCAL_RANK" not in os.environ:
         raise SystemExit("error: start this with torchrun, as in `torchrun --standalone --nproc-per-node 2 ...`")
-    if fault := unusable_gpu():
-        print(f"warning: this runs on the CPU, because {fault}.", file=sys.stderr)
+    if why := why_no_gpu():
+        print(f"This runs on the CPU, because torch can use no GPU ({why}).", file=sys.stderr)
     if not torch.cuda.is_available():
         torchtitan_setting.run_without_a_gpu()
     from torchtitan.config import ConfigManager

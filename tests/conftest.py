@@ -61,11 +61,11 @@ def pytest_configure(config):
 def pytest_terminal_summary(terminalreporter, config):
     if is_kernels_ci(config):
         return
-    from loss_head_adapters._common.drivers import unusable_gpu
+    from loss_head_adapters._common.device import why_no_gpu
 
-    if fault := unusable_gpu():
+    if not HAS_GPU and (why := why_no_gpu()):
         terminalreporter.section("no test ran on the GPU", yellow=True, bold=True)
-        terminalreporter.line(f"{fault}.")
+        terminalreporter.line(f"{why}.")
 
 
 def pytest_ignore_collect(collection_path, config):

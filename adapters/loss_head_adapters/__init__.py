@@ -1,12 +1,9 @@
 """Loads loss-head's kernels so that a trainer always starts, and puts them into the libraries that train models."""
 
-import sys as _sys
-
 from ._common.errors import FallbackWarning, LoadError
 from ._loading.load import load
 from ._loading.loaded import Loaded
 from ._megatron import megatron_output_processor, patch_megatron
-from ._megatron.heads import OutputProcessor as _OutputProcessor
 from ._patch import Patch
 from ._torchtitan import patch_torchtitan
 from ._transformers import ModelPatch, patch_transformers, score
@@ -29,12 +26,3 @@ __all__ = [
     "patch_verl",
     "score",
 ]
-
-# A pickle names the module of each class and function in it. Stored ones may use these earlier names.
-for _name, _value in {
-    "_errors": LoadError,
-    "_load": load,
-    "_loaded": Loaded,
-    "_megatron_heads": _OutputProcessor,
-}.items():
-    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[_value.__module__]

@@ -1,4 +1,7 @@
-"""What users stored with the release 53c4088 still opens, and its kernels are the reference for our scores' bits."""
+"""The snapshots and results that users stored with a release still open, and those snapshots still train.
+
+The kernels of the first release are also the reference for our scores' bits.
+"""
 
 import base64
 import copy
@@ -14,7 +17,6 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import loss_head
-import loss_head_adapters
 from harness import (
     ALL_OUTPUTS,
     FP16,
@@ -37,21 +39,28 @@ from processes import run
 LOGPROBS, CE, JSD, LOGITS = "linear_logprobs", "linear_cross_entropy", "linear_jsd", "token_logprobs"
 FROZEN = {"train": ("hidden",)}
 TRANSFORM = {"softcap": 9.0, "logit_scale": 1.3, "temperature": 0.7}
-REVISION = "bundled-2d1163cde0b5"
-# That release wrote these with `pickle.dumps`. Those that hold kernels name their snapshot by the path "snapshot".
-PICKLES = json.loads(Path(__file__).with_name("pickles_53c4088.json").read_text())
+REVISIONS = {"53c4088": "bundled-2d1163cde0b5", "5887b02": "bundled-73cd06386349"}
+REVISION = REVISIONS["53c4088"]
+# Each release wrote its results with `pickle.dumps`. A name starts with the class, and says if a snapshot made it.
+PICKLES = {
+    f"{name}, by {release}": base64.b64decode(text)
+    for release in REVISIONS
+    for name, text in json.loads(Path(__file__).with_name(f"pickles_{release}.json").read_text()).items()
+}
 
 
 @pytest.fixture(scope="module")
-def snapshot(tmp_path_factory):
-    """`loss-head snapshot` of that release wrote this folder."""
-    folder = tmp_path_factory.mktemp("released") / "snapshot"
-    shutil.unpack_archive(Path(__file__).with_name("snapshot_53c4088.tar.xz"), folder, filter="data")
-    return folder
+def snapshots(tmp_path_factory):
+    """`loss-head snapshot` of each release wrote one of these folders."""
+    folders = {release: tmp_path_factory.mktemp(release) for release in REVISIONS}
+    for release, folder in folders.items():
+        shutil.unpack_archive(Path(__file__).with_name(f"snapshot_{release}.tar.xz"), folder, filter="data")
+    return folders
 
 
-def unpickled(name):
-    return pickle.loads(base64.b64decode(PICKLES[name]))
+@pytest.fixture
+def snapshot(snapshots):
+    return snapshots["53c4088"]
 
 
 def fields(result):
@@ -92,8 +101,9 @@ def test_scores_have_the_released_bits(snapshot, backend, name, shape, options):
 @pytest.mark.parametrize(
     ("trainer", "function"), [("plain", CE), ("SFT", CE), ("DPO", LOGPROBS), ("Distillation", JSD)]
 )
+@pytest.mark.parametrize("release", REVISIONS)
 @pytest.mark.usefixtures("default_backend")
-def test_the_snapshot_trains_as_the_stock_head_does(snapshot, trainer, function, tmp_path):
+def test_a_snapshot_trains_as_the_stock_head_does(snapshots, release, trainer, function, tmp_path):
     import tiny  # It skips the test where transformers is missing.
 
     if trainer != "plain":
@@ -104,11 +114,12 @@ def test_the_snapshot_trains_as_the_stock_head_does(snapshot, trainer, function,
         return tiny.trainer(trainer, tiny.model(), tmp_path, teacher=teacher)
 
     expected, ours = tiny.train(built()), built()
-    options = {"snapshot": snapshot, "strict": True, "warm_up": False}
+    options = {"snapshot": snapshots[release], "strict": True, "warm_up": False}
     patch = patch_transformers(ours.model, **options) if trainer == "plain" else patch_trl(**options)
     with tiny.watching(patch) as calls:
         tiny.assert_same_training(tiny.train(ours), expected)
-    assert (patch.loaded.source, patch.loaded.revision, tiny.called(calls)) == ("snapshot", REVISION, {function})
+    assert (patch.loaded.source, patch.loaded.revision) == ("snapshot", REVISIONS[release])
+    assert tiny.called(calls) == {function}
 
 
 @pytest.mark.usefixtures("default_backend")
@@ -164,28 +175,28 @@ def small_head():
     return torch.eye(2), torch.tensor([[1.0, 0], [0, 2], [0, 0]]), torch.tensor([0, 2])
 
 
-def test_a_pickle_whose_snapshot_is_gone_says_so(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
+def test_loaded_kernels_pickle_as_their_snapshot_and_say_if_it_is_gone(snapshot, tmp_path):
+    load(snapshot=snapshot, warm_up=False)  # The other tests share this import, so it must not be from the copy.
+    folder = shutil.copytree(snapshot, tmp_path / "copy")
+    pickled = pickle.dumps(load(snapshot=folder, warm_up=False))
+    assert pickle.loads(pickled).revision == REVISION
+    shutil.rmtree(folder)
     with pytest.raises(LoadError, match=r"snapshot\.json is missing"):
-        unpickled("Loaded")
+        pickle.loads(pickled)
 
 
-@pytest.mark.parametrize("name", ["LoadError", "FallbackWarning"])
-def test_a_pickled_error_or_warning(name):
-    opened = unpickled(name)
-    assert (type(opened), str(opened)) == (getattr(loss_head_adapters, name), "no kernels")
-
-
-@pytest.mark.parametrize("name", ["TokenScores", "CrossEntropy", "Divergence"])
-def test_a_pickled_result(name):
+@pytest.mark.parametrize("stored", PICKLES)
+def test_a_pickled_result(stored):
+    name = stored.split()[0].rstrip(",")
     hidden, weight, labels = small_head()
     expected = {
         "TokenScores": loss_head.linear_logprobs(hidden, weight, labels, backend="torch"),
         "CrossEntropy": loss_head.linear_cross_entropy(hidden, weight, labels, backend="torch"),
         "Divergence": loss_head.linear_jsd(hidden, weight, hidden, weight * 2, backend="torch"),
     }[name]
-    opened = unpickled(name)
-    assert type(opened) is getattr(loss_head, name)
+    opened = pickle.loads(PICKLES[stored])
+    assert type(opened).__name__ == name
+    assert type(opened) is getattr(loss_head, name) or "snapshot" in stored  # That snapshot may be loaded here.
     torch.testing.assert_close(dict(fields(opened)), dict(fields(expected)))
 
 
@@ -207,10 +218,11 @@ def averaged_gradient(group, snapshot):
     return model.module.weight.grad
 
 
-def test_ddp_averages_the_gradients_of_its_results(snapshot, ranks):
+@pytest.mark.parametrize("release", REVISIONS)
+def test_ddp_averages_the_gradients_of_its_results(snapshots, release, ranks):
     hidden, weight, labels = small_head()
     torch.nn.functional.cross_entropy(hidden @ weight.requires_grad_().T, labels).backward()
-    torch.testing.assert_close(ranks.run(2, averaged_gradient, snapshot), [weight.grad] * 2)
+    torch.testing.assert_close(ranks.run(2, averaged_gradient, snapshots[release]), [weight.grad] * 2)
 
 
 def test_its_results_can_be_exported(snapshot):
@@ -221,10 +233,10 @@ def test_its_results_can_be_exported(snapshot):
     torch.testing.assert_close(dict(fields(exported)), dict(fields(expected)))
 
 
-@pytest.mark.parametrize("kernels", ["released", "today's"])
-def test_a_snapshots_results_open_in_another_process(snapshot, kernels, tmp_path):
-    if kernels == "today's":
-        snapshot = tmp_path / "snapshot"
+@pytest.mark.parametrize("release", [*REVISIONS, "this one"])
+def test_a_snapshots_results_open_in_another_process(snapshots, release, tmp_path):
+    snapshot = snapshots.get(release, tmp_path / "snapshot")
+    if release not in REVISIONS:
         assert main(["snapshot", str(snapshot)]) == 0
     functions, (hidden, weight, labels) = load(snapshot=snapshot, warm_up=False).kernels, small_head()
     results = [
@@ -236,25 +248,12 @@ def test_a_snapshots_results_open_in_another_process(snapshot, kernels, tmp_path
         assert list(map(type, copied)) == list(map(type, results))
 
     torch.save(results, tmp_path / "there")
-    code = 'torch.save(torch.load("there", weights_only=False), "back")\nassert "loss_head_adapters" not in sys.modules'
-    run(code, tmp_path)
+    # A result of the first release names its build's module, so that snapshot has to be loaded first.
+    first = f"report(snapshot={str(snapshot)!r})\n" if release == "53c4088" else ""
+    run(f'{first}torch.save(torch.load("there", weights_only=False), "back")', tmp_path)
     for opened, result in zip(torch.load(tmp_path / "back", weights_only=False), results, strict=True):
-        assert type(opened) is getattr(loss_head, type(result).__name__)
+        assert type(opened) is (type(result) if first else getattr(loss_head, type(result).__name__))
         torch.testing.assert_close(dict(fields(opened)), dict(fields(result)), rtol=0, atol=0)
-    # Only the kernels that lack a `__reduce__` get the adapters'.
-    assert type(results[0]).__reduce__.__module__.startswith("loss_head_adapters") == (kernels == "released")
-
-
-@pytest.mark.parametrize(
-    "name", ["load", "patch_trl", "patch_transformers", "patch_megatron", "megatron_output_processor"]
-)
-def test_a_pickled_adapter(name):
-    assert unpickled(name) is getattr(loss_head_adapters, name)
-
-
-@pytest.mark.parametrize("name", [LOGPROBS, CE, JSD, LOGITS])
-def test_a_pickled_function(name):
-    assert unpickled(name) is getattr(loss_head, name)
 
 
 def test_same_bits_tells_apart_what_equality_does_not():

@@ -11,7 +11,7 @@ import pytest
 
 from loss_head_adapters import _run
 from loss_head_adapters._cli import main
-from processes import RUN, environment
+from processes import HANG_SECONDS, RUN, environment
 
 SHOW = """
 import json, os, sys, sitecustomize
@@ -21,7 +21,9 @@ print(json.dumps([sys.argv[1:], sys.stdin.read(), sys.path, getattr(sitecustomiz
 
 
 def completed(command, folder, variables, **options):
-    return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(
+        command, cwd=folder, env=variables, capture_output=True, text=True, timeout=HANG_SECONDS, **options
+    )
 
 
 @pytest.fixture
@@ -55,7 +57,7 @@ def test_a_program_keeps_its_process_and_its_signals(tmp_path):
     # A shell cannot trap a signal that was ignored when it started, and Python ignores SIGPIPE.
     script = "trap 'echo $$; kill -TERM $$' PIPE; kill -PIPE $$; exit 3"
     process = subprocess.Popen([*RUN, "--", "sh", "-c", script], env=environment(tmp_path), stdout=subprocess.PIPE)
-    output, _ = process.communicate(timeout=120)
+    output, _ = process.communicate(timeout=HANG_SECONDS)
     assert (process.returncode, output) == (-signal.SIGTERM, f"{process.pid}\n".encode())
 
 

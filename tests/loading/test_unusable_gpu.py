@@ -1,72 +1,48 @@
-"""A machine with a GPU that torch cannot use is told so. A script stands in for the driver's `nvidia-smi`."""
+"""Where torch can use no GPU, each program gives torch's own reason."""
 
 import importlib
-import os
-import subprocess
 import sys
 
 import pytest
 import torch
 
-from build_variants import ROOT
 from loss_head_adapters._cli import main
-from processes import environment
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
+pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="torch can use this machine's GPU")
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
-    def with_driver(output, status=0, cuda="13.0"):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{output}'\nexit {status}\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-        monkeypatch.setattr(torch.version, "cuda", cuda)
-
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return with_driver
+def reason(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises((AssertionError, RuntimeError)) as raised:
+        torch.cuda.init()
+    return " ".join(str(raised.value).split()[:5])
 
 
 @pytest.mark.parametrize(
-    ("driver", "visible", "told"),
-    [
-        (["NVIDIA A100, 550.54.15"], None, "driver 580 or later, and this is 550.54.15. Update the driver, or install"),
-        (["Tesla T4, 470.82", 0, "12.8"], None, "driver 525 or later, and this is 470.82. Update the driver\n"),
-        (["NVIDIA H100, 580.65", 0, None], None, "H100: it was built without CUDA. Install a CUDA build"),
-        (["NVIDIA H100, 580.65"], "7", "Check CUDA_VISIBLE_DEVICES=7"),
-        (["Failed to initialize NVML: Driver/library version mismatch", 18], None, "Restart the machine"),
-        (["NVIDIA A100, 550.54.15"], "", None),
-        (["No devices were found", 6], None, None),
-    ],
+    ("devices", "visible", "status"), [([], "0", 0), (["/dev/nvidia0"], "0", 1), (["/dev/nvidia0"], "", 0)]
 )
-@pytest.mark.usefixtures("default_backend")
-def test_doctor(machine, driver, visible, told, monkeypatch, capsys):
-    machine(*driver)
-    monkeypatch.delenv("TRITON_INTERPRET")
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert main(["doctor"]) == (told is not None)
-    assert (told or "passed") in capsys.readouterr().out
+def test_doctor_finds_a_fault_only_if_the_machine_has_a_gpu(reason, devices, visible, status, monkeypatch, capsys):
+    monkeypatch.setattr("loss_head_adapters._cli.doctor.glob", lambda _: devices)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert main(["doctor"]) == status
+    assert capsys.readouterr().out.count(reason) == 1 + status
 
 
-def test_the_examples(machine, capsys):
+def test_warmup(reason, capsys):
+    assert main(["warmup"]) == 1
+    assert reason in capsys.readouterr().err
+
+
+def test_the_examples(reason, capsys):
     setting = pytest.importorskip("setting", exc_type=ImportError)
-    machine("NVIDIA A100, 550.54.15")
     assert setting.choose_device() == torch.device("cpu")
-    assert "make VENV=.venv-cuda-12 PINS=torch==2.10.0" in capsys.readouterr().err
+    assert reason in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["race", "sweep"])
-def test_the_benchmarks(machine, name, monkeypatch, capsys):
-    machine("NVIDIA A100, 550.54.15")
+def test_the_benchmarks(reason, name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name])
     with pytest.raises(SystemExit, match="1"):
         importlib.import_module(name).main()
-    assert "Update the driver" in capsys.readouterr().err
-
-
-def test_the_tests(machine, tmp_path):
-    machine("NVIDIA A100, 470.82")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", "tests/gpu/test_gpu.py"]
-    process = subprocess.run(command, cwd=ROOT, env=environment(tmp_path), capture_output=True, text=True)
-    assert "cannot use this machine's NVIDIA A100" in process.stdout, process.stdout + process.stderr
+    assert reason in capsys.readouterr().err

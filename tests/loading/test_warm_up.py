@@ -25,8 +25,7 @@ from hub import build
 from loss_head_adapters import FallbackWarning, LoadError, load
 from loss_head_adapters._common import device as _device
 from loss_head_adapters._common.operands import transform_fault
-from loss_head_adapters._loading.snapshot import Origin
-from loss_head_adapters._loading.staging import write_snapshot
+from loss_head_adapters._loading.snapshot import Origin, write_snapshot
 from processes import SUPPORT, environment, run
 
 triton = pytest.importorskip("triton")

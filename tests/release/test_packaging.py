@@ -9,22 +9,21 @@ from pathlib import Path
 
 import pytest
 
-import build_variants
 from build_variants import ROOT
+from hub import build
 from processes import PRELUDE, environment, run
 
 
-def test_a_build_replaces_only_builds(tmp_path):
-    variants = build_variants.build_variants(tmp_path)
-    assert [path.name for path in variants] == ["torch-cpu", "torch-cuda", "torch-rocm", "torch-xpu"]
-    stale = variants[0] / "stale.py"
-    stale.touch()
-    build_variants.build_variants(tmp_path)
-    assert not stale.exists()
-    (stale.parent / "metadata.json").unlink()
-    with pytest.raises(FileExistsError, match="not a built variant"):
-        build_variants.build_variants(tmp_path)
-    assert (stale.parent / "__init__.py").exists()
+@pytest.mark.skipif(shutil.which("make") is None, reason="make is not installed")
+def test_make_build_replaces_the_variants_and_nothing_else(tmp_path):
+    for name in ("build/torch-cpu/stale.py", "build/notes.txt", ".venv/installed-hub", "pyproject.toml"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    command = ["make", "-f", ROOT / "Makefile", "-o", ".venv/installed-hub", "build"]
+    command += ["VENV=.venv", f"BIN={Path(sys.executable).parent}"]
+    subprocess.run(command, cwd=tmp_path, env=environment(tmp_path), check=True)
+    files = {path.relative_to(tmp_path).as_posix(): path for path in (tmp_path / "build").rglob("*") if path.is_file()}
+    assert {name: path.read_bytes() for name, path in files.items()} == build() | {"build/notes.txt": b""}
 
 
 def committed_copy(folder):

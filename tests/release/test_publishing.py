@@ -14,10 +14,10 @@ import pytest
 import torch
 import yaml
 
-from build_variants import PACKAGE, ROOT, build_variants, packing
-from hub import REPO
+from build_variants import PACKAGE, ROOT, packing
+from hub import REPO, build
 from loss_head_adapters._loading.builds import torch_backend
-from processes import environment, run
+from processes import HANG_SECONDS, environment, run
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -102,7 +102,7 @@ def test_the_job_gets_the_token_only_as_a_secret_and_has_room_for_the_build(hub,
         tmp_path, HF_ENDPOINT=hub.url, HF_HUB_DISABLE_UPDATE_CHECK=1, KERNEL_REPO_ID=REPO, **variables
     )
     process = subprocess.run(
-        ["bash", "-ec", step["run"]], cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=240
+        ["bash", "-ec", step["run"]], cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=HANG_SECONDS
     )
     assert process.returncode != 0
     assert [path for path, _ in hub.posted] == ["/api/jobs/org"], process.stderr[-4000:]
@@ -122,7 +122,7 @@ def test_the_job_gets_the_token_only_as_a_secret_and_has_room_for_the_build(hub,
 @pytest.fixture
 def built(tmp_path):
     pytest.importorskip("kernels")
-    build_variants(tmp_path / "built")
+    packing.write_files(tmp_path / "built", build())
     return {"LOCAL_KERNELS": f"{REPO}={tmp_path / 'built'}"}
 
 

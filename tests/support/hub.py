@@ -24,7 +24,8 @@ def build(mark="", backends=packing.BACKENDS, edit=None, **metadata):
     files = {}
     for backend in backends:
         variant = packing.variant_files(sources, backend)
-        variant["metadata.json"] = json.dumps(json.loads(variant["metadata.json"]) | metadata).encode()
+        if metadata:
+            variant["metadata.json"] = json.dumps(json.loads(variant["metadata.json"]) | metadata).encode()
         files |= {f"build/torch-{backend}/{name}": data for name, data in variant.items()}
     return files
 
@@ -38,7 +39,7 @@ def closed_port():
 class Hub(ThreadingHTTPServer):
     """`fault` is None, an HTTP status, "silent", or what befalls the download of `__init__.py`: "cut" or "stalled".
 
-    Each answer comes `latency` seconds late. With a `token`, the repository is private.
+    A silent or stalled request hangs until `fault` is set again. With a `token`, the repository is private.
     """
 
     request_queue_size = 128
@@ -46,13 +47,22 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits, self.branches, self.requests, self.fault = {}, {}, [], None
-        self.latency, self.token, self.posted = 0, None, []
-        self.closing, self.asked = threading.Event(), threading.Event()
+        self.commits, self.branches, self.requests, self.posted, self.token = {}, {}, [], [], None
+        self._fault, self.fault_over, self.hanging = None, threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
+    @property
+    def fault(self):
+        return self._fault
+
+    @fault.setter
+    def fault(self, fault):
+        ended, self.fault_over, self._fault = self.fault_over, threading.Event(), fault
+        ended.set()
+        self.hanging.clear()
+
     def __exit__(self, *_):
-        self.closing.set()
+        self.fault = None
         self.shutdown()
         self.server_close()
 
@@ -79,12 +89,10 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        hub, url = self.server, urlsplit(self.path)
+        hub, url, self.fault_over = self.server, urlsplit(self.path), self.server.fault_over
         path = unquote(url.path)
         if REPO in path or "/organizations/" in path:  # The client also looks up things of its own.
             hub.requests.append((self.command, path))
-            hub.asked.set()
-        hub.closing.wait(hub.latency)
         if hub.fault == "silent":
             self.stall()
         elif hub.token is not None and self.headers["Authorization"] != f"Bearer {hub.token}":
@@ -107,7 +115,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send(403, b"{}")
 
     def stall(self):
-        self.server.closing.wait()
+        self.server.hanging.set()
+        self.fault_over.wait()
         self.close_connection = True
 
     def send(self, status, body, headers=(), length=None):
@@ -148,7 +157,7 @@ class Handler(BaseHTTPRequestHandler):
         if data is None:
             return self.send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": commit}
-        if hub.fault is None or self.command == "HEAD" or name.split("/")[2:] != ["__init__.py"]:
+        if hub.fault not in ("cut", "stalled") or self.command == "HEAD" or name.split("/")[2:] != ["__init__.py"]:
             return self.send(200, data, headers)
         self.send(200, data[: len(data) // 2], headers, length=len(data))
         self.close_connection = True

@@ -20,9 +20,8 @@ __all__ = [
     "token_logprobs",
 ]
 
-# A pickle names the module of each class and function in it. Stored ones may use the names without `_api`.
-for _name in ("results", "linear_cross_entropy", "linear_jsd", "linear_logprobs", "token_logprobs"):
-    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[f"{__name__}._api.{_name}"]
-# `torch.load(weights_only=True)` compares a stored class's module with that of the class that the user has allowed.
+# Stored results name their class's module as `_results`. The classes give that name too, because
+# `torch.load(weights_only=True)` compares it with the module of the class that the user has allowed.
+_sys.modules[f"{__name__}._results"] = _sys.modules[f"{__name__}._api.results"]
 for _class in (CrossEntropy, Divergence, TokenScores):
     _class.__module__ = f"{__name__}._results"

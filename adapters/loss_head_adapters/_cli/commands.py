@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import ast
-import contextlib
 import json
 import math
 import os
@@ -19,12 +18,12 @@ import torch
 
 from .. import _run
 from .._common.arguments import check_count, check_folder
-from .._common.device import expects_triton, is_interpreted
-from .._common.drivers import unusable_gpu
+from .._common.device import expects_triton, is_interpreted, why_no_gpu
 from .._common.errors import LoadError
 from .._common.functions import FUNCTIONS
 from .._loading import snapshot as snapshots
-from .._loading.hub import Timeout, repo_files
+from .._loading.download import Timeout
+from .._loading.hub import repo_files
 from .._loading.load import (
     Request,
     check_repo_id,
@@ -36,7 +35,6 @@ from .._loading.load import (
     snapshot_folder,
 )
 from .._loading.loaded import Loaded
-from .._loading.staging import require_vacant, write_snapshot
 from . import doctor
 
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -53,9 +51,9 @@ def _make_snapshot(arguments: argparse.Namespace) -> int:
     if repo_id is None and revision is not None:
         raise ValueError("--revision needs --repo-id")
     folder = check_folder("DIR", arguments.folder)
-    require_vacant(folder)
+    snapshots.require_vacant(folder)
     origin, files = repo_files(repo_id, version, revision, timeout) if repo_id else snapshots.bundled_files(version)
-    write_snapshot(folder, origin, files)
+    snapshots.write_snapshot(folder, origin, files)
     print(f"Wrote {folder}: {origin}.\nJobs use it with LOSS_HEAD_SNAPSHOT={folder}")
     return 0
 
@@ -70,10 +68,8 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 def _loader(arguments: argparse.Namespace) -> Callable[..., Loaded]:
     repo_id, version, revision, timeout = _source(arguments)
-    # A bad argument is an error now. A fault on the disk is left to `load`, so that `doctor` has it in its report.
-    with contextlib.suppress(LoadError):
-        snapshot_folder("--snapshot", arguments.snapshot)
-    return partial(load, repo_id, version=version, revision=revision, snapshot=arguments.snapshot, timeout=timeout)
+    snapshot = snapshot_folder("--snapshot", arguments.snapshot)
+    return partial(load, repo_id, version=version, revision=revision, snapshot=snapshot, timeout=timeout)
 
 
 def _option(text: str) -> tuple[str, Any]:
@@ -102,8 +98,8 @@ def _warm_up(arguments: argparse.Namespace) -> int:
     options = dict(arguments.option) | ({"functions": arguments.functions} if arguments.functions else {})
     if None in sizes and (sizes != (None, None) or options or arguments.dtype):
         raise ValueError("a model needs both --hidden-size and --vocab-size")
-    if not is_interpreted() and (fault := unusable_gpu()):
-        raise LoadError(f"nothing was compiled, because {fault}")
+    if not is_interpreted() and (why := why_no_gpu()):
+        raise LoadError(f"nothing was compiled, because torch can use no GPU here ({why})")
     if not expects_triton():
         raise LoadError("there is no GPU here, so nothing was compiled. Run this on the kind of GPU that the job uses")
     if arguments.cache_dir is not None:

@@ -13,13 +13,13 @@ import sysconfig
 import time
 import warnings
 from collections.abc import Callable
+from glob import glob
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._common.device import current_device, expects_triton, is_interpreted
-from .._common.drivers import unusable_gpu
+from .._common.device import current_device, expects_triton, is_interpreted, why_no_gpu
 from .._common.errors import FallbackWarning, describe
 from .._loading.loaded import Loaded
 from .._run import LIBRARIES, Library
@@ -70,6 +70,11 @@ def _device_name() -> str:
     return f"{device}, {torch.get_device_module(device).get_device_name(device)}"
 
 
+def _has_gpu() -> bool:
+    """Returns whether the machine has an NVIDIA GPU that the user has not hidden. A login node has none."""
+    return bool(glob("/dev/nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
 def _c_compiler() -> str | None:
     """Returns the C compiler that Triton would build its launchers with. Triton searches in the same order."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
@@ -114,6 +119,7 @@ def diagnose(load: Callable[[], Loaded]) -> dict[str, Any]:
     report: dict[str, Any] = {
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
         "device": None,
+        "gpu": why_no_gpu() or "usable",
         "c_compiler": _c_compiler(),
         "python_headers": _python_headers(),
         "triton_cache": triton_cache(),
@@ -136,8 +142,8 @@ def diagnose(load: Callable[[], Loaded]) -> dict[str, Any]:
         except Exception as error:
             problems.append(describe(error))
     problems[:0] = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
-    if fault := unusable_gpu():
-        problems.insert(0, fault)
+    if report["gpu"] != "usable" and _has_gpu():
+        problems.insert(0, f"torch {torch.__version__} cannot use this machine's GPU: {report['gpu']}")
     if expects_triton() and report["backend"] == "torch":
         needs = {"c_compiler": "a C compiler: install gcc or set CC", "python_headers": "Python.h: install python3-dev"}
         problems += [f"Triton needs {need}" for name, need in needs.items() if report[name] is None]

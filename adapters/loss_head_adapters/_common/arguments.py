@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import numbers
 import os
 from pathlib import Path
 from typing import Any
-
-from .errors import LoadError
 
 _LARGEST_COUNT = 2**31 - 1
 
@@ -44,12 +41,4 @@ def check_folder(name: str, path: Any) -> Path:
         raise TypeError(f"{name} must be the path of a folder, got {path!r}")
     if text == "" or "\0" in text:
         raise ValueError(f"{name} must be the path of a folder, got {text!r}")
-    expanded = os.path.expanduser(text)
-    if expanded.startswith("~"):
-        raise ValueError(f"{name} starts with an unknown home folder, got {text!r}. A folder of that name is ./{text}")
-    try:
-        os.stat(expanded)
-    except OSError as error:
-        if error.errno == errno.ELOOP:
-            raise LoadError(f"{expanded} leads into a loop of symbolic links") from None
-    return Path(os.path.realpath(expanded))
+    return Path(os.path.realpath(os.path.expanduser(text)))

@@ -51,6 +51,17 @@ def gpu_fault() -> str | None:
     return None if newest >= (8, 0) else f"Triton needs compute capability 8.0 or higher, and this GPU has {newest}"
 
 
+def why_no_gpu() -> str | None:
+    """Returns torch's own reason if it can use no GPU, such as a driver that is too old or a build without CUDA."""
+    if torch.xpu.is_available():
+        return None
+    try:
+        torch.cuda.init()
+    except Exception as error:
+        return describe(error)
+    return None
+
+
 def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 

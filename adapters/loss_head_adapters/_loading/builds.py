@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import importlib
@@ -11,20 +10,27 @@ import importlib.util
 import json
 import re
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Literal, NamedTuple
 
 import torch
+from torch.utils._pytree import SUPPORTED_NODES
 
 from .._common.errors import LoadError, describe
 from .._common.functions import FUNCTIONS
 from . import packing
-from .bytecode import ignore_bytecode_of_builds
-from .deadline import importing
-from .results import complete_results
+from .importing import forget, import_build
 
 Source = Literal["snapshot", "hub", "cache", "bundled"]
+
+# Without this lock, a thread could find in `sys.modules` a build that another thread is still importing.
+_importing = threading.Lock()
+
+
+class DamagedBuildError(LoadError):
+    """A build's files are not those that its metadata lists."""
 
 
 class Found(NamedTuple):
@@ -47,27 +53,24 @@ def torch_backend() -> str:
     return next((name for name, version in builds.items() if version), "cpu")
 
 
+def variant_name() -> str:
+    return f"torch-{torch_backend()}"
+
+
 def variant_in(repo: Path) -> Path:
-    return repo / "build" / f"torch-{torch_backend()}"
+    return repo / "build" / variant_name()
 
 
-def altered_files(variant: Path) -> list[Path]:
-    """Returns the files that exist but do not match their digests, or metadata.json if it does not parse."""
-    try:
-        digest = json.loads((variant / "metadata.json").read_bytes())["digest"]
-    except ValueError:
-        return [variant / "metadata.json"]
-    present = {variant / name: wanted for name, wanted in digest["files"].items() if (variant / name).is_file()}
-    algorithm = digest["algorithm"]
-    return [path for path, wanted in present.items() if packing.digest_of(path.read_bytes(), algorithm) != wanted]
-
-
-def added_files(variant: Path) -> list[Path]:
-    """Returns the files that have no digest, but that Python could import in place of those that have one."""
-    listed = {variant / name for name in json.loads((variant / "metadata.json").read_bytes())["digest"]["files"]}
+def _check_files(variant: Path, digests: dict[str, str], algorithm: str) -> None:
+    for name, digest in digests.items():
+        if packing.digest_of((variant / name).read_bytes(), algorithm) != digest:
+            raise DamagedBuildError(f"{variant / name} was altered")
+    # Python could import a file that has no digest in place of one that has.
     suffixes = tuple(importlib.machinery.all_suffixes())
-    modules = (path for path in variant.rglob("*") if path.name.endswith(suffixes) and path not in listed)
-    return sorted(path for path in modules if path.parent.name != "__pycache__")
+    for path in sorted(variant.rglob("*")):
+        is_module = path.name.endswith(suffixes) and path.parent.name != "__pycache__"
+        if is_module and path.relative_to(variant).as_posix() not in digests:
+            raise DamagedBuildError(f"{path} was added")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,70 +93,47 @@ class Build:
                 raise LoadError(f"{folder} holds version {metadata['version']} of the kernels, not version {version}")
             if metadata.get("kernel-depends"):
                 raise LoadError(f"{folder} would fetch code from other repositories")
-            if altered := altered_files(folder):
-                raise LoadError(f"{altered[0]} was altered")
-            if added := added_files(folder):
-                raise LoadError(f"{added[0]} was added")
-            if missing := [name for name in build.digests if not (folder / name).is_file()]:
-                raise LoadError(f"{folder / missing[0]} is missing")
+            _check_files(folder, build.digests, metadata["digest"]["algorithm"])
         except FileNotFoundError as error:
-            raise LoadError(f"{error.filename} is missing") from error
+            raise DamagedBuildError(f"{error.filename} is missing") from error
         except OSError as error:
             raise LoadError(f"{error.filename} cannot be read: {error.strerror}") from error
         except (ValueError, KeyError, TypeError) as error:
-            raise LoadError(f"{path} is not a build's metadata with digests ({describe(error)})") from error
+            raise DamagedBuildError(f"{path} is not a build's metadata with digests ({describe(error)})") from error
         return build
 
     def imported(self) -> ModuleType:
         """Imports the build only once in a process, because a second import would replace the ops of the first."""
-        with importing:
+        with _importing:
             try:
-                module = sys.modules.get(self.id) or self._execute()
+                module = sys.modules.get(self.id) or import_build(self.id, self.folder)
             except Exception as error:
-                _forget(self.id)
+                forget(self.id)
                 raise LoadError(f"{self.folder} could not be imported ({describe(error)})") from error
             if vars(module).setdefault("_loaded_digests", self._digests_of(module)) != self.digests:
                 raise LoadError(f"{self.folder} differs from {module.__file__}, which is loaded under the same id")
-            complete_results(module)
+            _register_results(module)
         if lacking := [name for name in FUNCTIONS if not hasattr(module, name)]:
             raise LoadError(f"{self.folder} lacks {', '.join(lacking)}")
         return module
 
     def _digests_of(self, module: ModuleType) -> dict[str, str] | None:
         try:
-            return dict(json.loads((folder_of(module) / "metadata.json").read_bytes())["digest"]["files"])
+            metadata = Path(str(module.__file__)).with_name("metadata.json")
+            return dict(json.loads(metadata.read_bytes())["digest"]["files"])
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def _execute(self) -> ModuleType:
-        """Imports the build through `kernels` if possible, and otherwise by path.
 
-        `kernels` comes first because its `get_kernel` refuses a build that other code has imported.
-        """
-        ignore_bytecode_of_builds()
-        with contextlib.suppress(Exception):
-            # A release without `get_loaded_kernels` ignores the build's id, so this import must fail there.
-            from kernels import get_loaded_kernels, get_local_kernel  # noqa: F401
+def _register_results(module: ModuleType) -> None:
+    """Makes pytrees of the results of a build that does not do so itself.
 
-            return get_local_kernel(self.folder)
-        _forget(self.id)
-        spec = importlib.util.spec_from_file_location(self.id, self.folder / "__init__.py")
-        assert spec is not None
-        assert spec.loader is not None
-        module = sys.modules[self.id] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
-
-
-def _forget(package: str) -> None:
-    for name in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
-        del sys.modules[name]
-
-
-def folder_of(module: ModuleType) -> Path:
-    """Returns the module's folder. Symbolic links are not resolved, because each file in the Hub's cache is one."""
-    folder = Path(str(module.__file__)).parent
-    return folder.parent if folder.suffix == ".zip" else folder
+    Otherwise DDP with a static graph would miss their tensors, and would not average the gradients.
+    """
+    for name in ("TokenScores", "CrossEntropy", "Divergence"):
+        cls = getattr(module, name, None)
+        if cls is not None and cls not in SUPPORTED_NODES:
+            torch.export.register_dataclass(cls, serialized_type_name=f"{module.__name__}.{name}")
 
 
 def bundled_sources() -> dict[str, bytes]:
@@ -176,5 +156,4 @@ def require_bundled_version(version: int) -> None:
 def open_bundled(version: int) -> Found:
     require_bundled_version(version)
     revision = bundled_revision()
-    with importing:
-        return Found(importlib.import_module("loss_head"), "bundled", revision)
+    return Found(importlib.import_module("loss_head"), "bundled", revision)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from .._common.arguments import as_float, check_count, check_folder
 from .._common.errors import LoadError, check_flags
 from .builds import Found, bundled_revision, open_bundled, require_bundled_version
-from .hub import Timeout, open_repo
+from .download import Timeout
+from .hub import open_repo
 from .loaded import Loaded
 from .snapshot import open_snapshot, require_revision, verify_snapshot
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from .builds import Build, Found, abbreviates, bundled_revision, bundled_sources
 FORMAT = 1
 MANIFEST = "snapshot.json"
 _FAULTS_NAMED = 5
+_TEMPORARY_PREFIX = ".loss-head-"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 
 
 def built_files(repo: Path) -> dict[str, Path]:
-    """Returns every file under `build/`, except the bytecode in `__pycache__`, which is never run."""
+    """Returns every file under `build/`, except the bytecode in `__pycache__`, which Python may write there."""
     paths = {path.relative_to(repo).as_posix(): path for path in sorted((repo / "build").rglob("*"))}
     files = {name: path for name, path in paths.items() if path.is_symlink() or not path.is_dir()}
     return {name: path for name, path in files.items() if "__pycache__" not in name.split("/")}
@@ -56,7 +58,7 @@ def bundled_files(version: int) -> tuple[Origin, dict[str, bytes]]:
     return Origin(version, bundled_revision()), files
 
 
-def manifest_of(origin: Origin, files: Mapping[str, bytes]) -> dict[str, Any]:
+def _manifest_of(origin: Origin, files: Mapping[str, bytes]) -> dict[str, Any]:
     manifest = {"format": FORMAT, **dataclasses.asdict(origin)}
     manifest["files"] = {name: _sha256(data) for name, data in sorted(files.items())}
     return manifest | {"checksum": _checksum(manifest)}
@@ -88,15 +90,6 @@ def _fault(path: Path | None, digest: str | None) -> str | None:
         return f"cannot be read ({error.strerror})"
 
 
-def holds_only_listed_files(folder: Path, manifest: Path) -> bool:
-    """Returns whether the folder has a `build/`, and each file there is one that the manifest lists, unaltered."""
-    try:
-        digests, paths = _read_manifest(manifest)[1], built_files(folder)
-    except LoadError:
-        return False
-    return bool(paths) and not any(_fault(path, digests.get(name)) for name, path in paths.items())
-
-
 def verify_snapshot(folder: Path, version: int | None) -> Origin:
     """Checks a snapshot against its manifest without running any of its code."""
     origin, digests = _read_manifest(folder / MANIFEST)
@@ -109,6 +102,31 @@ def verify_snapshot(folder: Path, version: int | None) -> Origin:
         more = f", and {len(faults) - _FAULTS_NAMED} more" if len(faults) > _FAULTS_NAMED else ""
         raise LoadError(f"the snapshot {folder} is damaged: {', '.join(faults[:_FAULTS_NAMED])}{more}")
     return origin
+
+
+def require_vacant(folder: Path) -> None:
+    """Jobs may be running from an older snapshot, so none is ever replaced. A killed attempt's files do not count."""
+    if folder.is_dir() and all(path.name.startswith(_TEMPORARY_PREFIX) for path in folder.iterdir()):
+        return
+    if folder.exists():
+        raise LoadError(f"{folder} exists and is not an empty folder; name a new one")
+
+
+def write_snapshot(folder: Path, origin: Origin, files: Mapping[str, bytes]) -> None:
+    """Writes and verifies the snapshot in a temporary folder, then renames it, so no job sees a partial one."""
+    manifest = json.dumps(_manifest_of(origin, files), indent=2) + "\n"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    exists = folder.is_dir()  # An existing folder is kept, because it may be a mount point or the working folder.
+    with tempfile.TemporaryDirectory(prefix=_TEMPORARY_PREFIX, dir=folder if exists else folder.parent) as temporary:
+        staged = Path(temporary) / "snapshot"  # Other users could not read the temporary folder itself.
+        packing.write_files(staged, {**files, MANIFEST: manifest.encode()})
+        verify_snapshot(staged, origin.version)
+        require_vacant(folder)
+        if exists:
+            for name in ("build", MANIFEST):  # The manifest goes last, because it is what makes the folder a snapshot.
+                (staged / name).rename(folder / name)
+        else:
+            staged.rename(folder)
 
 
 def require_revision(folder: Path, origin: Origin, revision: str | None) -> None:

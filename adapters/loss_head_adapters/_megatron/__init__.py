@@ -1,4 +1,4 @@
-"""Puts the kernels into Megatron-Core's models. Stored pickles may look for the two adapters here."""
+"""Puts the kernels into Megatron-Core's models."""
 
 from .patch import active_patches, megatron_output_processor, patch_megatron, release_fault
 

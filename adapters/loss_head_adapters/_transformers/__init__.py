@@ -1,4 +1,4 @@
-"""Puts the kernels into a transformers model. Stored pickles may look for these names here."""
+"""Puts the kernels into a transformers model."""
 
 from .patch import ModelPatch, patch_transformers
 from .scoring import score

@@ -1,4 +1,4 @@
-"""Puts the kernels into TRL's trainers. Stored pickles may look for `patch_trl` here."""
+"""Puts the kernels into TRL's trainers."""
 
 from .patch import patch_trl, release_fault, served_trainers, serves
 
