@@ -104,6 +104,7 @@ def test_warmup_fails_where_it_can_fill_no_cache(capsys):
         ("snapshot x --repo-id nobody", "--repo-id must name a Hub repository"),
         ("warmup --hidden-size 64", "both --hidden-size and --vocab-size"),
         ("doctor --timeout 0", "timeout must be over 0"),
+        ("warmup -o memory_budget=2", "add a unit"),
         ("warmup -o softcap", "expected NAME=VALUE"),
     ],
 )

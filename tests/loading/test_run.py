@@ -95,15 +95,59 @@ def test_a_python_without_loss_head_says_so(launched, tmp_path, strict):
     assert "cannot import loss-head" in process.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize(
-    ("text", "budget"), [("auto", "auto"), ("inf", float("inf")), ("4096", 4096), ("1.5GiB", 3 * 2**29), ("2e9", 2e9)]
-)
-def test_options_reach_the_program(launched, tmp_path, monkeypatch, text, budget):
+def options_of(launch):
+    return json.loads(launch[1]["LOSS_HEAD_RUN"])["options"]
+
+
+BUDGETS = {
+    "auto": "auto",
+    "Inf": float("inf"),
+    "0": 0,
+    "4096B": 4096,
+    "2e9": 2e9,
+    "2_000_000_000": 2e9,
+    "2GB": 2e9,
+    "2 gb": 2e9,
+    "2g": 2**31,
+    "2Gi": 2**31,
+    "1.5GiB": 3 * 2**29,
+    ".5G": 2**29,
+    "512M": 2**29,
+    "500MB": 5e8,
+}
+
+
+@pytest.mark.parametrize("text", BUDGETS)
+def test_a_budget_is_read_as_people_mean_it(launched, text):
+    assert options_of(launched("--memory-budget", text, "--", "true"))["memory_budget"] == BUDGETS[text]
+
+
+@pytest.mark.parametrize("budget", ["2GiB", "inf", "auto"])
+def test_a_run_inside_another_keeps_the_options_that_it_does_not_set(launched, tmp_path, budget):
+    flags = f"--strict --no-warm-up --memory-budget {budget} --grad-samples 9 --timeout 3 --repo-id a/b --revision main"
+    outer = launched(*flags.split(), "--", "true")
+
+    def inner(*words):
+        return launched(*words, **{name: outer[1][name] for name in ("LOSS_HEAD_RUN", "PYTHONPATH")})
+
+    assert (options_of(inner("true")), inner("true")[1]["PYTHONPATH"]) == (options_of(outer), outer[1]["PYTHONPATH"])
+    changed = inner("--grad-samples", 5, "--timeout", "auto", "--", "true", "--strict")
+    assert changed[0] == ["true", "--strict"]
+    assert options_of(changed) == options_of(outer) | {"grad_samples": 5, "timeout": "auto"}
+
+    # The outer revision belongs to the outer repository, and an outer snapshot would hide an inner repository.
+    assert main(["snapshot", str(tmp_path / "pinned")]) == 0
+    expected = options_of(outer) | {"repo_id": None, "revision": None}
+    outer = inner("--snapshot", tmp_path / "pinned", "true")
+    assert options_of(outer) == expected | {"snapshot": str(tmp_path / "pinned")}
+    assert options_of(inner("--repo-id", "c/d", "true")) == expected | {"repo_id": "c/d"}
+
+
+def test_options_reach_the_program(launched, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert main(["snapshot", "~/pinned"]) == 0
-    flags = ["--snapshot=~/pinned", "--memory-budget", text, "--no-warm-up", "--timeout", "3"]
-    options = json.loads(launched(*flags, "--", "true", HOME=tmp_path)[1]["LOSS_HEAD_RUN"])["options"]
-    expected = {"snapshot": str(tmp_path / "pinned"), "memory_budget": budget, "warm_up": False, "timeout": 3}
+    options = options_of(launched("--snapshot=~/pinned", "--no-warm-up", "--timeout", "3", "--", "true", HOME=tmp_path))
+    expected = {"snapshot": str(tmp_path / "pinned"), "warm_up": False, "timeout": 3}
     assert expected.items() <= options.items()
 
 
@@ -131,7 +175,10 @@ def test_a_command_that_cannot_start_gets_one_line(monkeypatch, tmp_path, capsys
     [
         ("", 2, "name the command"),
         ("--strict --", 2, "name the command"),
-        ("--memory-budget 2GB -- absent", 2, "such as 512MiB"),
+        ("--memory-budget 2GX -- absent", 2, "such as 512MiB"),
+        ("--memory-budget 2 -- absent", 2, "add a unit, as in 2GiB"),
+        ("--memory-budget 4096 -- absent", 2, "4096MiB"),
+        ("--memory-budget 2 GB -- absent", 2, "add a unit"),
         ("--grad-samples 0 -- absent", 2, "--grad-samples must be at least 1"),
         ("--memory-budget=-1 -- absent", 2, "such as 512MiB"),
         ("--budget=1 -- absent", 2, "unrecognized arguments"),
@@ -140,6 +187,14 @@ def test_a_command_that_cannot_start_gets_one_line(monkeypatch, tmp_path, capsys
         ("--version 9 -- absent", 1, "version 9"),
         ("-- absent/python -I train.py", 2, "-I makes Python ignore"),
         ("-- absent/python3.12 -uE train.py", 2, "-E makes Python ignore"),
+        ("-- absent/python -Ic pass", 2, "-I makes Python ignore"),
+        ("-- absent/python3.13t -uSmtrain", 2, "-S makes Python ignore"),
+        ("-- absent/python -W ignore -X dev -I train.py", 2, "-I makes Python ignore"),
+        ("-- absent/python --check-hash-based-pycs always -Wignore -E train.py", 2, "-E makes Python ignore"),
+        ("-- absent/srun -n 8 python -I train.py", 2, "-I makes Python ignore"),
+        ("-- absent/python -Wignore::ImportWarning -m train -I", 127, "command not found"),
+        ("-- absent/python -c pass -I", 127, "command not found"),
+        ("-- absent/torchrun train.py --language python -E 3", 127, "command not found"),
         ("-- absent/python -u train.py -I", 127, "command not found"),
         ("-- absent/python -mIPython", 127, "command not found"),
     ],
@@ -151,3 +206,11 @@ def test_bad_options_stop_before_the_program_starts(capsys, arguments, status, m
         returned = error.code
     assert returned == status
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["absent/python -E", "absent/env -S python3 -I"])
+def test_a_script_whose_first_line_isolates_python_is_told_so(tmp_path, capsys, line):
+    (tmp_path / "train").write_text(f"#!{tmp_path}/{line}\n")
+    (tmp_path / "train").chmod(0o755)
+    assert main(["run", "--", str(tmp_path / "train")]) == 127
+    assert f"are patched, because its first line gives Python {line[-2:]}" in capsys.readouterr().err

@@ -38,7 +38,12 @@ from .._loading.loaded import Loaded
 from . import doctor
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+# A single letter is a binary unit, as it is for Docker and Slurm.
+_UNITS = {"": 1, "b": 1} | {
+    f"{letter}{ending}": (1000 if ending == "b" else 1024) ** power
+    for power, letter in enumerate("kmgt", start=1)
+    for ending in ("", "i", "ib", "b")
+}
 
 
 def _source(arguments: argparse.Namespace) -> tuple[str | None, int, str | None, Timeout]:
@@ -78,6 +83,8 @@ def _option(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
     if (name, value) == ("temperature", "tensor"):
         return name, torch.ones(())
+    if name == "memory_budget" and value != "None":
+        return name, _budget(value)
     if value in _DTYPES:
         return name, getattr(torch, value)
     try:
@@ -126,10 +133,15 @@ def _diagnose(arguments: argparse.Namespace) -> int:
 
 
 def _budget(text: str) -> float | str:
-    if text in ("auto", "inf"):
-        return "auto" if text == "auto" else math.inf
-    if (size := re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) ?([KMG]iB|)", text, re.ASCII)) is None:
-        raise argparse.ArgumentTypeError(f"expected bytes, a size such as 512MiB or 2GiB, inf or auto, got {text!r}")
+    plain = text.strip().lower()
+    if plain in ("auto", "inf"):
+        return "auto" if plain == "auto" else math.inf
+    size = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?) *([a-z]*)", plain.replace("_", ""), re.ASCII)
+    if size is None or size[2] not in _UNITS:
+        raise argparse.ArgumentTypeError(f"expected a size such as 512MiB or 2GB, inf or auto, got {text!r}")
+    # So few bytes are no useful budget, and the user has most likely left out the unit.
+    if not size[2] and 0 < float(size[1]) < _UNITS["mb"]:
+        raise argparse.ArgumentTypeError(f"add a unit, as in {size[1]}GiB, {size[1]}MiB or {size[1]}B")
     return float(size[1]) * _UNITS[size[2]]
 
 
@@ -202,11 +214,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    if words[:1] != ["run"] or "--" not in words:
+    if words[:1] != ["run"]:
         return _parser().parse_args(words)
     # Releases of argparse differ in which `--` they drop, and the program must get each of its own.
-    end = words.index("--")
+    end = words.index("--") if "--" in words else len(words)
     arguments = _parser().parse_args(words[:end])
+    if outer := _run.enclosing_options():
+        # A `run` inside another takes the outer one's options as its defaults, unless it names other kernels.
+        if arguments.repo_id is not None or arguments.snapshot is not None:
+            outer |= dict.fromkeys(("repo_id", "snapshot", "revision"))
+        arguments.parser.set_defaults(**outer)
+        arguments = arguments.parser.parse_args(words[1:end])
     arguments.command += words[end:] if arguments.command else words[end + 1 :]
     return arguments
 

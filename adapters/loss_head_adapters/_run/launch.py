@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import json
 import os
 import re
@@ -17,6 +17,12 @@ from .._common.errors import LoadError
 from .libraries import LIBRARIES
 
 _STARTUP = str(Path(__file__).resolve().with_name("startup"))
+
+
+def enclosing_options() -> dict[str, Any]:
+    """Returns the options of the `loss-head run` that has started this process, if one has."""
+    request = os.environ.get("LOSS_HEAD_RUN")
+    return json.loads(request)["options"] if request else {}
 
 
 def environment(options: dict[str, Any]) -> dict[str, str]:
@@ -47,10 +53,44 @@ def execute(command: Sequence[str], variables: dict[str, str]) -> int:
 
 def _require_startup_file(command: Sequence[str]) -> None:
     """Refuses a Python that would run the whole program unpatched, and so could not even say so."""
-    if re.fullmatch(r"python[\d.]*", os.path.basename(command[0])):
-        for word in itertools.takewhile(lambda word: re.fullmatch(r"-[bBdEiIOPqsSuv]+", word), command[1:]):
-            if flag := re.search("[EIS]", word):
-                raise ValueError(f"-{flag[0]} makes Python ignore the file that patches it. Leave that flag out")
+    if flag := _isolating_flag(command):
+        raise ValueError(f"-{flag} makes Python ignore the file that patches it. Leave that flag out")
+    script = shutil.which(os.path.expanduser(command[0]))
+    if script is not None and (flag := _isolating_flag(_interpreter(script))):
+        # This is no error, because the script may be a launcher such as Poetry, whose child processes are patched.
+        why = f"its first line gives Python -{flag}. To patch it, start it as: python {script}"
+        print(f"loss-head: only the child processes of {command[0]} are patched, because {why}", file=sys.stderr)
+
+
+def _interpreter(script: str) -> list[str]:
+    """Returns the command on the script's `#!` line, if it has one."""
+    with contextlib.suppress(OSError), open(script, "rb") as file:
+        if file.read(2) == b"#!":
+            return os.fsdecode(file.readline()).split()
+    return []
+
+
+def _isolating_flag(command: Sequence[str]) -> str | None:
+    """Returns "E", "I" or "S" if the command gives Python that flag, also behind a launcher such as `env` or `srun`."""
+    words = iter(command)
+    for word in words:
+        if word.endswith(".py"):
+            return None  # What follows is the script's own arguments.
+        if re.fullmatch(r"python[\d.]*t?", os.path.basename(word)):
+            break
+    for word in words:
+        # Flags can share a word, which ends with the first one that takes a value: -uIc CODE, or -IWignore.
+        option = re.fullmatch(r"-([bBdEiIOPqRsSuvx]*)([cmWX]?)(.*)", word, re.DOTALL)
+        if option is None or word in ("-", "--"):
+            break
+        flags, with_value, value = option.groups()
+        if found := re.search("[EIS]", flags):
+            return found[0]
+        if with_value in ("c", "m"):
+            break
+        if (with_value and not value) or word == "--check-hash-based-pycs":
+            next(words, None)
+    return None
 
 
 def _missing(program: str) -> str:
