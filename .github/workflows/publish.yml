@@ -29,18 +29,32 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 360
     concurrency: publish
-    env:
-      KERNEL_REPO_ID: ${{ vars.KERNEL_REPO_ID }}
     steps:
       - uses: actions/checkout@v4
       - name: Check the set-up
         env:
           HAS_TOKEN: ${{ secrets.HF_TOKEN != '' }}
+        # A build records its commit and build.toml's `source`, so people must be able to fetch the one from the other.
+        shell: python
         run: |
-          fail() { echo "::error::$1; see docs/publishing.md"; exit 1; }
-          [[ $KERNEL_REPO_ID =~ ^[[:alnum:]_.-]+/[[:alnum:]_.-]+$ ]] || fail "Set the variable KERNEL_REPO_ID to org/name"
-          [[ $HAS_TOKEN == true ]] || fail "Set the secret HF_TOKEN"
-          [[ -f flake.lock ]] || fail "Commit a flake.lock"
+          import os, pathlib, re, tomllib
+
+          general = tomllib.loads(pathlib.Path("build.toml").read_text())["general"]
+          repo_id = general.get("hub", {}).get("repo-id", "")
+          source = f"{os.environ['GITHUB_SERVER_URL']}/{os.environ['GITHUB_REPOSITORY']}"
+          steps = {
+              f'Commit source = "{source}" in build.toml': general.get("source") in (source, f"{source}.git"),
+              'Commit repo-id = "org/name" in build.toml': re.fullmatch(r"[\w.-]+/[\w.-]+", repo_id),
+              "Set the secret HF_TOKEN": os.environ["HAS_TOKEN"] == "true",
+              "Commit a flake.lock": pathlib.Path("flake.lock").is_file(),
+          }
+          for step, is_done in steps.items():
+              if not is_done:
+                  print(f"::error::{step}; see docs/publishing.md")
+          if not all(steps.values()):
+              raise SystemExit(1)
+          with open(os.environ["GITHUB_ENV"], "a") as variables:
+              print(f"KERNEL_REPO_ID={repo_id}", file=variables)
       # This action cannot give its job a secret or a time limit, so we take only its image and start the job with `hf`.
       - uses: actions/checkout@v4
         with:
@@ -63,9 +77,6 @@ jobs:
             git clone "$SOURCE_URL" /tmp/source
             cd /tmp/source
             git checkout "$SOURCE_COMMIT"
-            # The builder fills CARD.md from this name, and marks a build from an edited tree as dirty.
-            printf '\n[general.hub]\nrepo-id = "%s"\n' "$KERNEL_REPO_ID" >> build.toml
-            git -c user.name=publish -c user.email=publish@localhost commit --all --message "Name the Hub repository"
             env -u HF_TOKEN nix run --max-jobs 4 --cores 8 .#ci-test
             nix run github:huggingface/kernels#kernel-builder -- \
               build-and-upload --max-jobs 4 --cores 8 --repo-id "$KERNEL_REPO_ID"

@@ -82,19 +82,64 @@ def test_builds_without_nix_say_what_build_toml_says():
     assert [general[name] for name in ("name", "version", "license", "backends")] == ours
 
 
-def test_build_toml_parses_as_it_is_and_as_the_workflow_extends_it(tmp_path):
+def publishing_steps():
+    return yaml.safe_load((ROOT / ".github/workflows/publish.yml").read_text())["jobs"]["publish"]["steps"]
+
+
+def filled_in_build_toml(source):
+    text = re.sub(r"^# (\S+ = )", r"\1", (ROOT / "build.toml").read_text(), flags=re.MULTILINE)
+    text = re.sub(r"^source = .*", f'source = "{source}"', text, flags=re.MULTILINE)
+    return re.sub(r"repo-id = .*", f'repo-id = "{REPO}"', text)
+
+
+def test_build_toml_parses_as_it_is_and_as_a_publisher_fills_it_in(tmp_path):
     parser = pytest.importorskip("kernels._rust").Build
     assert parser.open(ROOT) is not None
-    (line,) = re.findall(r"printf .* >> build.toml", (ROOT / ".github/workflows/publish.yml").read_text())
-    shutil.copy(ROOT / "build.toml", tmp_path)
-    subprocess.run(line, shell=True, env={"KERNEL_REPO_ID": REPO}, cwd=tmp_path, check=True)
+    (tmp_path / "build.toml").write_text(filled_in_build_toml("https://example.org/a/b"))
     assert parser.open(tmp_path) is not None
-    assert tomllib.loads((tmp_path / "build.toml").read_text())["general"]["hub"] == {"repo-id": REPO}
+    (tmp_path / "build.toml").write_text(filled_in_build_toml("nonsense"))
+    with pytest.raises(ValueError, match="invalid git URL"):  # So the key is one that the parser reads.
+        parser.open(tmp_path)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the workflow's step needs tomllib")
+@pytest.mark.parametrize("repository", ["a/b", "a/fork"])
+def test_the_workflow_publishes_only_from_the_repository_that_build_toml_names(tmp_path, repository):
+    (tmp_path / "build.toml").write_text(filled_in_build_toml("https://example.org/a/b"))
+    (tmp_path / "flake.lock").touch()
+    (step,) = [step for step in publishing_steps() if step.get("name") == "Check the set-up"]
+    variables = {"GITHUB_SERVER_URL": "https://example.org", "GITHUB_REPOSITORY": repository, "GITHUB_ENV": "variables"}
+    variables = environment(tmp_path, HAS_TOKEN="true", **variables)
+    command = [sys.executable, "-c", step["run"]]
+    process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    if repository == "a/b":
+        assert (process.returncode, (tmp_path / "variables").read_text()) == (0, f"KERNEL_REPO_ID={REPO}\n")
+    else:
+        assert process.returncode == 1
+        assert process.stdout.startswith('::error::Commit source = "https://example.org/a/fork" in build.toml')
+
+
+@pytest.mark.skipif(shutil.which("git") is None, reason="git is not installed")
+def test_the_job_builds_the_pushed_commit_unedited(tmp_path):
+    """Runs the job's script on a local repository. In place of Nix, a script prints what the builder would record."""
+    pushed = tmp_path / "pushed"
+    packing.write_files(pushed, {"build.toml": (ROOT / "build.toml").read_bytes()})
+    for command in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
+        subprocess.run(["git", *command.split()], cwd=pushed, check=True)
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=pushed, text=True).strip()
+    packing.write_files(tmp_path, {"nix": b"#!/bin/sh\necho built $(git describe --always --dirty --abbrev=40)\n"})
+    (tmp_path / "nix").chmod(0o755)
+    script = publishing_steps()[-1]["env"]["SCRIPT"].replace("/tmp/source", str(tmp_path / "source"))
+    variables = {"SOURCE_URL": pushed, "SOURCE_COMMIT": commit, "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    output = subprocess.check_output(
+        ["sh", "-c", script], env=environment(tmp_path, KERNEL_REPO_ID=REPO, **variables), text=True
+    )
+    assert re.findall(r"built (.*)", output) == [commit] * 2
 
 
 def test_the_job_gets_the_token_only_as_a_secret_and_has_room_for_the_build(hub, tmp_path):
     """Runs the workflow's last step with the real `hf`. The stand-in Hub records the job and refuses it."""
-    step = yaml.safe_load((ROOT / ".github/workflows/publish.yml").read_text())["jobs"]["publish"]["steps"][-1]
+    step = publishing_steps()[-1]
     variables = {name: value.replace("${{ secrets.HF_TOKEN }}", "hf_secret") for name, value in step["env"].items()}
     variables |= {"GITHUB_SERVER_URL": "https://example.org", "GITHUB_REPOSITORY": "a/b", "GITHUB_SHA": "c" * 40}
     variables |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "IMAGE": "builder"}
