@@ -1,6 +1,7 @@
 """PEFT's LoRA and trainable tokens on the head of a patched model, against the stock model."""
 
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,10 @@ import pytest
 import torch
 
 import tiny
-from harness import BF16, DEVICE, FP32
+from harness import BF16, DEVICE, FP16, FP32
 from loss_head_adapters import FallbackWarning, LoadError, score
+from loss_head_adapters._transformers.stand_in_kernels import jsd
+from loss_head_adapters._transformers.stand_ins import stand_in_logits
 from patching import compare, custom, no_logits, patched, plain_loss, step
 from processes import SUPPORT, environment
 from tiny import assert_same_tensors, assert_same_training, train, watching
@@ -119,7 +122,7 @@ def test_the_warm_up_leaves_nothing_to_compile(tmp_path):
     process = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-4000:]
     report = json.loads(process.stdout.splitlines()[-1])
-    assert (report["warm-up"] > 0, report["served"], report["steps"]) == (True, 16, [])
+    assert (report["warm-up"] > 0, report["served"], report["steps"]) == (True, 24, [])
 
 
 @quickly
@@ -149,6 +152,93 @@ def test_fp32_adapters_on_a_16_bit_model(autocast):
             ours, gradients = step(model)
     torch.testing.assert_close(ours.loss, stock.loss, rtol=5e-3, atol=0)
     assert_same_tensors(gradients, expected, error=5e-2)
+
+
+class HeadAlone(tiny.transformers.LlamaForCausalLM):
+    """Gives its embeddings straight to its head, so that the head's is the only rounding."""
+
+    def forward(self, input_ids, **_):
+        return tiny.transformers.modeling_outputs.CausalLMOutput(
+            logits=self.lm_head(self.model.embed_tokens(input_ids))
+        )
+
+
+def head_alone(dtype, adapter_dtype=FP32, **options):
+    base = tiny.model(num_hidden_layers=1).to(dtype)
+    base.__class__ = HeadAlone
+    base.model.embed_tokens.weight.data.normal_()
+    model = with_moved_tokens(tiny.with_lora(base, **options))
+    for value in model.parameters():
+        value.data = value.data.to(adapter_dtype) if value.requires_grad else value.data
+    return model
+
+
+def logits_in_fp64(model, ids, autocast=None):
+    """Returns the logits of the head with its adapter merged. Autocast rounds the operands and nothing else."""
+
+    def wide(value):
+        return value.to(autocast or value.dtype).double()
+
+    head, hidden = model.get_output_embeddings(), wide(model.get_input_embeddings()(ids))
+    if hasattr(head, "token_adapter"):
+        return hidden @ wide(head.token_adapter.get_merged_weights(["default"])).T
+    first, second, scaling = head.lora_A["default"], head.lora_B["default"], head.scaling["default"]
+    logits = hidden @ (wide(head.base_layer.weight) + scaling * wide(second.weight) @ wide(first.weight)).T
+    return logits if second.bias is None else logits + scaling * second.bias.double()
+
+
+HEAD_LORA = {"target_modules": ["lm_head"], "lora_alpha": 13}
+HEAD_TOKENS = {"trainable_token_indices": {"lm_head": list(range(0, tiny.VOCAB, 2))}}
+# The head's dtype, the adapter's, autocast's, and the adapter.
+IN_16_BITS = {
+    "tokens": (BF16, FP32, None, HEAD_TOKENS),
+    "tokens in fp16": (FP16, FP32, None, HEAD_TOKENS),
+    "tokens under autocast": (FP32, FP32, BF16, HEAD_TOKENS),
+    "fp32 lora": (BF16, FP32, None, HEAD_LORA),
+    "bf16 lora with a bias": (BF16, BF16, None, HEAD_LORA | {"lora_bias": True}),
+    "lora under autocast": (BF16, FP32, BF16, HEAD_LORA),
+    "wide lora under autocast": (BF16, FP32, BF16, HEAD_LORA | {"r": 300, "lora_alpha": 900}),
+}
+
+
+@quickly
+@pytest.mark.parametrize("name", IN_16_BITS)
+def test_an_adapted_head_rounds_no_part_of_a_logit(name):
+    dtype, adapter_dtype, autocast, options = IN_16_BITS[name]
+    model, ids = head_alone(dtype, adapter_dtype, **options), tiny.batch(rows=4)["input_ids"]
+    expected = logits_in_fp64(model, ids, autocast)[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+    with torch.autocast(DEVICE.type, autocast, enabled=autocast is not None):
+        actual = score(model, {"input_ids": ids}, warm_up=False, strict=True).logprobs
+    torch.testing.assert_close(actual.double(), expected, atol=1e-4, rtol=0)
+    learning = {key: value for key, value in model.named_parameters() if value.requires_grad and "lm_head" in key}
+    gradients = (torch.autograd.grad(scores.sum(), list(learning.values())) for scores in (actual, expected))
+    assert_same_tensors(*(dict(zip(learning, each)) for each in gradients), error=2e-2)
+
+
+@quickly
+def test_a_trainable_token_keeps_a_small_lead_over_a_large_logit():
+    model = head_alone(BF16, trainable_token_indices={"lm_head": [3]})
+    adapter = model.get_output_embeddings().token_adapter
+    with torch.no_grad():
+        model.get_input_embeddings().weight.zero_()[:, :2] = 1
+        adapter.base_layer.weight.zero_()[4, 0] = 256
+        adapter.trainable_tokens_delta["default"].zero_()[0, :2] = torch.tensor([256, 0.5])
+    logprob = score(model, {"input_ids": torch.tensor([[2, 3]], device=DEVICE)}, warm_up=False).logprobs
+    assert logprob.item() == pytest.approx(-math.log1p(math.exp(-0.5)), abs=1e-4)
+
+
+@quickly
+@pytest.mark.parametrize(("dtype", "shrink"), [(BF16, 1), (FP16, 1e-7)])
+def test_a_teachers_fp32_lora_is_not_rounded(dtype, shrink):
+    student, teacher, ids = tiny.model(), head_alone(dtype, **HEAD_LORA), tiny.batch()["input_ids"]
+    head = teacher.get_output_embeddings()
+    head.lora_A["default"].weight.data /= shrink
+    head.lora_B["default"].weight.data *= shrink
+    target, predicted = logits_in_fp64(teacher, ids).log_softmax(-1), student(ids).logits.double().log_softmax(-1)
+    with patched(student) as patch, stand_in_logits(student, patch), stand_in_logits(teacher, patch):
+        divergence = jsd(student(input_ids=ids).logits, teacher(input_ids=ids).logits, beta=0.0, reduction="none")
+    expected = (target.exp() * (target - predicted)).sum(-1)
+    torch.testing.assert_close(divergence.loss.double(), expected, atol=1e-4, rtol=0)
 
 
 @quickly

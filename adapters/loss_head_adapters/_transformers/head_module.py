@@ -12,13 +12,14 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._common.operands import hooks_on_outputs, operand_fault
 from .._patch import Patch, shadowed
 from .anchors import anchor_of
-from .head_operands import Operands, lasting_operands
-from .peft_heads import Layers, forward_slot, with_lora, with_tokens, without_fsdp
+from .head_operands import Operands, lasting_operands, linear_in_fp32
+from .peft_heads import Layers, forward_slot, with_lora, with_tokens, within_most_rank, without_fsdp
 
 # Hooks from these modules only gather and release parameters, or pause offloading. They do not read the head's output.
 _HARMLESS = (
@@ -47,6 +48,10 @@ def _only_runs_forward(head: nn.Module) -> bool:
         and not (head._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks)
         and next(hooks_on_outputs(head), None) is None
     )
+
+
+def _has_linear_forward(layer: nn.Module) -> bool:
+    return getattr(getattr(layer, forward_slot(layer)), "__func__", None) is nn.Linear.forward
 
 
 def _vocab_size(linear: Any) -> int:
@@ -95,7 +100,7 @@ class HeadModule:
         if fault := self._layers.lora_fault():
             return fault
         for linear in projections:
-            if getattr(getattr(linear, forward_slot(linear)), "__func__", None) is not nn.Linear.forward:
+            if not _has_linear_forward(linear):
                 return f"it is a {type(linear).__module__}.{type(linear).__name__} with a forward of its own"
         # A pre-hook with keywords counts too. PEFT uses one to split a batch among adapters and join their logits.
         modules = *wrappers, *projections
@@ -103,6 +108,17 @@ class HeadModule:
             module._forward_pre_hooks[key] for module in modules for key in module._forward_pre_hooks_with_kwargs
         )
         return hook_fault(hooks_on_outputs(*modules)) or hook_fault(pre_hooks)
+
+    def device_for(self, hidden: Tensor) -> torch.device:
+        """Returns where the head would compute the logits of `hidden`. Under a `device_map` a hook moves its input."""
+        if self._is_plain:
+            return hidden.device
+        linear = self._layers.linears[-1]
+        outermost = getattr(linear, "_hf_hook", None)
+        for hook in getattr(outermost, "hooks", [outermost]):
+            if (device := getattr(hook, "execution_device", None)) is not None:
+                return torch.empty(0, device=device).device  # Accelerate may give a bare index, or "cuda" with none.
+        return hidden.device
 
     def replace_with(self, replacement: Any) -> None:
         """Puts `replacement` in the head's place, which is `name` in `parent`. None puts the head back.
@@ -146,6 +162,10 @@ class HeadModule:
                 return stock(hidden)
             return note(lasting_operands(layer, hidden))
 
+        def lora_a(layer: Any, stock: _Forward, hidden: Tensor) -> Tensor:
+            is_served = not faults and layer.bias is None and operand_fault(hidden, layer.weight) is None
+            return linear_in_fp32(hidden, layer.weight) if is_served else stock(hidden)
+
         def lora_b(scaling: float, layer: Any, stock: _Forward, hidden: Tensor) -> Tensor:
             return stock(hidden) if faults else note(with_lora(found[-1], lasting_operands(layer, hidden), scaling))
 
@@ -157,13 +177,15 @@ class HeadModule:
 
         forwards: dict[nn.Module, Callable[..., Tensor]] = dict.fromkeys(self._layers.linears, linear)
         for layer, name in self._layers.loras:
+            if _has_linear_forward(first := without_fsdp(layer.lora_A[name])):
+                forwards[first] = lora_a
             forwards[without_fsdp(layer.lora_B[name])] = functools.partial(lora_b, layer.scaling[name])
         for layer, names in self._layers.tokens:
             forwards[layer] = functools.partial(tokens, names)
         output = self._call_with(forwards, hidden)
         if faults:
             return Declined(faults[0], output)
-        operands = found[-1].tied_to(output)
+        operands = within_most_rank(found[-1]).tied_to(output)
         return Declined(fault, operands.logits()) if (fault := operand_fault(*operands)) else operands
 
     def loss(self, hidden: Tensor, compute: Callable[[Operands], Tensor]) -> HeadLoss | Declined:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._common.operands import Modes
 from .anchors import tied
 
 
@@ -42,19 +44,30 @@ class Operands(NamedTuple):
         bias = bias.to(self.weight.device)
         return self._replace(bias=bias if self.bias is None else self.bias.float() + bias.float())
 
-    def plus_low_rank(self, low_hidden: Tensor, low_weight: Tensor) -> Operands:
-        """A sum of low-rank terms is one term, with their factors side by side."""
+    def plus_low_rank(self, low_hiddens: list[Tensor], low_weight: Tensor) -> Operands:
+        """Adds the term `sum(low_hiddens) @ low_weight.T`, whose first factor comes in the parts that `split` gives.
+
+        A sum of low-rank terms is one term, with their factors side by side.
+        """
+        lefts, rights = list(low_hiddens), [low_weight, *[low_weight.detach()] * (len(low_hiddens) - 1)]
         if self.low_hidden is not None and self.low_weight is not None:
-            low_hidden = torch.cat([self.low_hidden, low_hidden], -1)
-            low_weight = torch.cat([self.low_weight, low_weight], -1)
-        return self._replace(low_hidden=low_hidden, low_weight=low_weight)
+            lefts, rights = [self.low_hidden, *lefts], [self.low_weight, *rights]
+        return self._replace(low_hidden=_side_by_side(lefts), low_weight=_side_by_side(rights))
 
     def without_low_rank(self) -> Operands:
         """Returns the same logits as one wider projection, which copies the head. A teacher takes no `low_rank`."""
-        if self.low_hidden is None or self.low_weight is None:
+        left, right = self.low_hidden, self.low_weight
+        if left is None or right is None:
             return self
-        hidden = torch.cat([self.hidden, self.low_hidden.to(self.hidden.dtype)], -1)
-        return Operands(hidden, torch.cat([self.weight, self.low_weight.to(self.weight.dtype)], -1), self.bias)
+        if self.weight.dtype == torch.float16 != right.dtype:
+            # A column of tiny weights would vanish in fp16, so a power of two moves from one factor to the other.
+            scale = torch.exp2(torch.frexp(right.detach().float().abs().amax(0)).exponent.float() - 1)
+            left, right = left * scale, right / scale
+        left, *left_rests = split(left, self.hidden.dtype, 2)
+        right, *right_rests = split(right, self.weight.dtype, 2)
+        pairs = [(left, right), *((rest, right.detach()) for rest in left_rests)]
+        lefts, rights = zip(*pairs, *((left.detach(), rest) for rest in right_rests))
+        return Operands(torch.cat([self.hidden, *lefts], -1), torch.cat([self.weight, *rights], -1), self.bias)
 
     def tied_to(self, anchor: Tensor) -> Operands:
         """Makes the backward of any kernel that is given these operands run the hooks on `anchor`."""
@@ -63,6 +76,40 @@ class Operands(NamedTuple):
                 fields: dict[str, Any] = {name: tied(tensor, anchor)}
                 return self._replace(**fields)
         return self
+
+
+def _side_by_side(factors: list[Tensor]) -> Tensor:
+    return factors[0] if len(factors) == 1 else torch.cat(factors, -1)
+
+
+def split(value: Tensor, dtype: torch.dtype, count: int) -> list[Tensor]:
+    """Returns `value` rounded to `dtype`, and then what each rounding has lost, in at most `count` parts.
+
+    The first part has the whole gradient.
+    """
+    parts, rest = [value.to(dtype)], value.detach()
+    for _ in range(0 if dtype in (value.dtype, torch.float32) else count - 1):
+        rest = rest - parts[-1].detach()
+        parts.append(rest.to(dtype))
+    return parts
+
+
+def gemm_dtype(*tensors: Tensor) -> torch.dtype:
+    """Returns the dtype in which these tensors would be multiplied now."""
+    widest = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    return Modes.now(tensors[0].device).autocast or widest
+
+
+def linear_in_fp32(hidden: Tensor, weight: Tensor) -> Tensor:
+    """Is `functional.linear`, but does not round its sums to 16 bits. Backward is that of the 16-bit product."""
+    dtype = gemm_dtype(hidden, weight)
+    hidden, weight = hidden.to(dtype), weight.to(dtype)
+    rounded = functional.linear(hidden, weight).float()
+    if dtype == torch.float32:
+        return rounded
+    with Modes(hidden.device, grad=False, autocast=None).restored():
+        lost = functional.linear(hidden.float(), weight.float()) - rounded
+    return rounded + lost
 
 
 def kept_gathered(parameter: Any) -> Any:

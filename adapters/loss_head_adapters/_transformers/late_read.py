@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._common.errors import LoadError
 from .._patch import Patch
+from .fsdp_outputs import fsdp_modules
 from .head_operands import Operands
 
 _ADAPTER_STATE = "_active_adapter", "_disable_adapters", "merged_adapters"
@@ -88,10 +88,6 @@ def _under_fsdp(sharded: Any, linear: nn.Linear, hidden: Tensor) -> Tensor:
 
 
 def _fsdp_modules_holding(linear: nn.Module) -> list[Any]:
-    """Returns the modules that FSDP2 manages and that are or hold `linear`, the nearest first.
-
-    They may be outside the patched model, as PEFT's wrapper is, so we look in FSDP2's own table.
-    """
-    table = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
-    managed = {module: set(module.modules()) for module in list(table) if hasattr(module, "unshard")}
+    """Returns the modules that FSDP2 manages and that are or hold `linear`, the nearest first."""
+    managed = {module: set(module.modules()) for module in fsdp_modules()}
     return sorted((module for module in managed if linear in managed[module]), key=lambda module: len(managed[module]))

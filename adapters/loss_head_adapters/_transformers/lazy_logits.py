@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from .._common.errors import LoadError
 from .._common.operands import Modes
+from .fsdp_outputs import keep_fp32_outputs
 from .head_module import Declined, HeadModule
 from .head_operands import Operands
 from .late_read import LateRead
@@ -36,7 +37,7 @@ class Projection:
     """
 
     def __init__(self, head: HeadModule, hidden: Tensor) -> None:
-        self._head, self.hidden, self._modes = head, hidden, Modes.now(hidden.device)
+        self._head, self.hidden, self._modes = head, hidden, Modes.now(head.device_for(hidden))
         self._stand_ins: list[weakref.ref[LazyLogits]] = []
         self._late_read: Callable[[], Tensor] | None = None
         self.scored = self._closed = self._is_handed_over = False
@@ -51,8 +52,11 @@ class Projection:
         taken = self._head.operands(self.hidden)
         if isinstance(taken, Declined):
             self.make_real(*taken)
-        else:
-            self.operands = taken
+            return
+        self.operands = taken
+        for stand_in in (reference() for reference in self._stand_ins):
+            if stand_in is not None:  # A hook of the program's own may have moved the head's input.
+                stand_in._form = stand_in._form._replace(device=taken.weight.device)
 
     def hand_over(self, anchor: Tensor, operations: Operations) -> None:
         """Gives these logits to the model's caller. `anchor` has been through the model's wrappers in their place."""
@@ -65,7 +69,7 @@ class Projection:
         """Returns the stand-in for the head's own output."""
         hidden = self.hidden
         shape = torch.Size([*hidden.shape[:-1], self._head.vocab_size])
-        return self._stand_in(Form(shape, self._modes.autocast or hidden.dtype, hidden.device), None)
+        return self._stand_in(Form(shape, self._modes.autocast or hidden.dtype, self._modes.device), None)
 
     def _stand_in(self, form: Form, operation: _Operation | None) -> LazyLogits:
         logits = LazyLogits(self, form, operation)
@@ -161,10 +165,10 @@ class Projection:
 
         if self.operands is not None:
             self.scored, self.last_loss = True, (target, compute(self.operands))
-            return self.last_loss[1].loss
+            return self.last_loss[1].loss.to(form.device)
         if (loss := self.as_head(lambda operands: compute(operands).loss)) is None:
             return functional.cross_entropy(real(logits), target.to(real(logits).device), **options)
-        return loss
+        return loss if form.device == self._modes.device else loss.to(form.device)  # The model has moved its logits.
 
     def as_head(self, compute: Callable[[Operands], Tensor]) -> Tensor | None:
         """Runs `compute` as the head's forward. Returns None if that call has had to make the real logits instead."""
@@ -199,6 +203,7 @@ class Projection:
             **defaults | options,
         )
         patch._count_served()
+        keep_fp32_outputs()
         if not patch._served_gradient:
             patch._await_gradient(*(value for value in vars(result).values() if isinstance(value, Tensor)))
         return result

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from .._loading.loaded import Loaded
-from .head_operands import Operands
+from .head_operands import Operands, gemm_dtype, linear_in_fp32, split
 
 _MOST_RANK = 512  # The kernels take no wider `low_rank`.
 _LORA = "peft.tuners.lora.layer.Linear.forward"
@@ -95,9 +94,13 @@ def _applied(layer: Any, own: Any) -> list[str]:
 
 
 def with_lora(base: Operands, lora_b: Operands, scaling: float) -> Operands:
-    """`lora_b` holds the operands of LoRA's second layer, whose input has been through dropout and the first."""
-    bias = None if lora_b.bias is None else lora_b.bias * scaling
-    return base.plus_low_rank(lora_b.hidden * scaling, lora_b.weight).plus_bias(bias)
+    """`lora_b` holds the operands of LoRA's second layer, whose input has been through dropout and the first.
+
+    If that layer computes in 16 bits, its scaled input takes two sets of columns, so that it is not rounded.
+    """
+    dtype = gemm_dtype(lora_b.weight)
+    bias = None if lora_b.bias is None else lora_b.bias.float() * scaling
+    return base.plus_low_rank(split(lora_b.hidden.float() * scaling, dtype, 2), lora_b.weight.to(dtype)).plus_bias(bias)
 
 
 def with_tokens(base: Operands, layer: Any, names: list[str], spare_rank: int) -> Operands:
@@ -106,10 +109,19 @@ def with_tokens(base: Operands, layer: Any, names: list[str], spare_rank: int) -
     weight, listed = base.weight, [index for name in names for index in layer.token_indices[name]]
     ids = torch.tensor(listed, dtype=torch.int64).to(weight.device, non_blocking=True)
     rows = torch.cat([layer.trainable_tokens_delta[name].to(weight) for name in names])
+    # A token's change of logit cancels its old logit, which may be far larger, so it needs all the digits of FP32.
+    dtype = gemm_dtype(base.hidden, weight)
+    parts = 1 if dtype == torch.float32 else 3
     # A weight that learns needs its whole gradient anyway, and a repeated token must not be added twice.
-    if weight.requires_grad or not 0 < len(set(listed)) == len(listed) <= spare_rank:
+    if weight.requires_grad or not 0 < len(set(listed)) == len(listed) <= spare_rank // parts:
         return base._replace(weight=weight.index_copy(0, ids, rows))
-    # Each token's change of logit is one column of `low_hidden`, and a one-hot `low_weight` sends it to that token.
-    change = functional.linear(base.hidden, rows - weight[ids])
-    one_hot = change.new_zeros(len(weight), len(listed)).scatter_(0, ids[None], 1)
-    return base.plus_low_rank(change, one_hot)
+    # Each token's change is a column of `low_hidden`, and a one-hot `low_weight` sends it to that token.
+    new, old = linear_in_fp32(base.hidden, torch.cat([rows, weight[ids]])).chunk(2, -1)
+    one_hot = weight.new_zeros(len(weight), len(listed), dtype=dtype).scatter_(0, ids[None], 1)
+    return base.plus_low_rank(split(new - old, dtype, parts), one_hot)
+
+
+def within_most_rank(operands: Operands) -> Operands:
+    """A term that has grown too wide for `low_rank` becomes further columns of the head."""
+    is_too_wide = operands.low_weight is not None and operands.low_weight.shape[1] > _MOST_RANK
+    return operands.without_low_rank() if is_too_wide else operands

@@ -96,11 +96,13 @@ def _before_each(labels: Tensor, logits: Any, model: nn.Module, inner: nn.Module
 
 def _from_logits(logits: Tensor, labels: Tensor, options: dict[str, Any], patch: Patch) -> Any:
     """Scores the logits of a model that was declined. The options that only plan the projection have no use here."""
+    from .stand_in_kernels import moved
+
     kernels = patch.loaded.kernels
     if options.get("weight_grad") is not None:
         raise ValueError("weight_grad needs a head that the kernels serve, and this one keeps its stock path")
     taken = _parameters(kernels._module.token_logprobs)
-    options = {name: value for name, value in options.items() if name in taken}
+    options = {name: moved(value, logits.device) for name, value in options.items() if name in taken}
     return kernels.token_logprobs(
         logits if logits.dtype in DTYPES else logits.float(), labels.to(logits.device), **options
     )

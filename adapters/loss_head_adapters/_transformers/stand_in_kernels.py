@@ -1,6 +1,7 @@
 """The kernels' linear functions, taking the stand-ins of `stand_in_logits` in the place of hidden states and a head.
 
-Each applies what the model and the caller have done to the logits, and counts the call on the patch.
+Each applies what the model and the caller have done to the logits, and counts the call on the patch. In a model that is
+split over devices, the arguments move to the head's device, and the results to where the logits would be.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .lazy_logits import LazyLogits
 
@@ -53,10 +55,16 @@ def own_loss(logits: LazyLogits) -> tuple[Tensor, Any] | None:
 def _run(function: str, logits: LazyLogits, /, *args: Any, **options: Any) -> Any:
     projection = logits._projection
     assert projection.operands is not None
-    device = projection.operands.weight.device  # A model that is split over devices has its head on any of them.
+    device = projection.operands.weight.device
+    args, options = moved(args, device), moved_options(options, device)
+    return moved(projection.run(function, projection.operands, logits._form, args, options), logits.device)
 
-    def moved(value: Any) -> Any:
-        return value.to(device) if isinstance(value, Tensor) and value.ndim else value
 
-    options = {name: moved(value) for name, value in options.items()}
-    return projection.run(function, projection.operands, logits._form, tuple(map(moved, args)), options)
+def moved(value: Any, device: torch.device) -> Any:
+    """Moves each tensor in a tuple, a dictionary or a result of the kernels."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+
+
+def moved_options(options: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """The kernels add to `weight_grad` in place, so a copy of it would lose the gradient."""
+    return {name: value if name == "weight_grad" else moved(value, device) for name, value in options.items()}

@@ -13,6 +13,7 @@ from .. import _idle
 from .._compiling import eager_unless_fullgraph
 from .._patch import Patch, replace
 from .._seams import Seam, first_difference
+from .._transformers.fsdp_outputs import with_fp32_outputs
 from .._transformers.patch import ModelPatch, _wanting_logits
 from .._transformers.trainer import wrap_steps
 from .adapted_heads import adopting, adopting_at_start
@@ -28,7 +29,9 @@ def install(patch: Patch, release: Release) -> None:
     for seam in release.head_seams:
         if seam.ours is not None:
             ours = seam.fitted(MethodType(seam.ours, heads), heads.run_stock)
-            _put_in(patch, seam, eager_unless_fullgraph(ours) if seam.ours in _LINEAR_HEADS else ours)
+            _put_in(
+                patch, seam, eager_unless_fullgraph(with_fp32_outputs(ours)) if seam.ours in _LINEAR_HEADS else ours
+            )
     for seam in release.head_checks():
         _put_in(patch, seam, adopting(patch))
     for method in ("train", "evaluation_loop") if release.head_users else ():

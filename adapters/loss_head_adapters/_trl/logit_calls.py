@@ -53,7 +53,7 @@ def generalized_jsd_loss(
     is_known = labels is not None and reduction == "batchmean" and not args and set(kwargs) <= {"num_items_in_batch"}
     if is_known and is_stand_in(student_logits) and is_stand_in(teacher_logits):
         options = {"mask": labels != IGNORED, "beta": beta, "temperature": temperature, **kwargs}
-        return jsd(student_logits, teacher_logits, **options).loss.to(student_logits.device)
+        return jsd(student_logits, teacher_logits, **options).loss
     why = "GKD has the other model's full logits, or options that the kernels lack"
     return theirs(*real((student_logits, teacher_logits), why), labels, beta, temperature, reduction, *args, **kwargs)
 
@@ -64,6 +64,7 @@ def cross_entropy(logits: LazyLogits, target: Tensor, **options: Any) -> Any:
     is_plain = all(value is None or (name in defaults and value == defaults[name]) for name, value in options.items())
     if not is_plain or logits.ndim != 2 or target.shape != logits.shape[:-1]:
         return NotImplemented
+    target = target.to(logits.device)
     return -token_scores(logits, "logprobs", target, _LOGGED).sum() / (target != IGNORED).sum().clamp_min(1)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._transformers.lazy_logits import LazyLogits, Projection
-from .._transformers.stand_in_kernels import logprobs, own_loss
+from .._transformers.stand_in_kernels import logprobs, moved, own_loss
 
 IGNORED = -100
 # For each score's name: the label with which each token was scored, or `IGNORED` if it was not, and the scores.
@@ -43,7 +43,7 @@ def token_scores(logits: LazyLogits, name: str, labels: Tensor | None = None, al
         new = {output: getattr(scores, output).detach() for output in outputs} | {key: getattr(scores, name)}
         for output, values in new.items():
             _remember(known, output, count, tokens, wanted, values, is_missing)
-    return known[key][1][tokens].masked_fill(wanted == IGNORED, 0).to(logits.device)
+    return known[key][1][tokens].masked_fill(wanted == IGNORED, 0)
 
 
 def _tokens_of(logits: LazyLogits) -> tuple[Tensor, int]:
@@ -51,7 +51,7 @@ def _tokens_of(logits: LazyLogits) -> tuple[Tensor, int]:
     operands = logits._projection.operands
     assert operands is not None
     shape = operands.hidden.shape[:-1]
-    tokens = torch.arange(shape.numel(), device=operands.weight.device).view(*shape, 1)
+    tokens = torch.arange(shape.numel(), device=logits.device).view(*shape, 1)
     for move in logits._form.moves:
         tokens = move(tokens)
     return tokens.squeeze(-1), shape.numel()
@@ -60,10 +60,10 @@ def _tokens_of(logits: LazyLogits) -> tuple[Tensor, int]:
 def _known_of(logits: LazyLogits, count: int) -> _Known:
     """Returns what is known of logits with this scale and softcap. The model's own loss has scored most tokens."""
     form, transforms = logits._form, _known.setdefault(logits._projection, {})
-    key = form.scale, form.softcap, form.shape[-1], form.bias
+    key = form.scale, form.softcap, form.shape[-1], form.bias, form.device
     if not transforms and (loss := own_loss(logits)) is not None and len(loss[0]) == count:
-        scores = loss[1].per_token
-        labels = loss[0].to(scores.entropy.device).masked_fill(scores.entropy == 0, IGNORED)  # Ignored tokens have 0.
+        labels, scores = moved((loss[0], loss[1].per_token), form.device)
+        labels = labels.masked_fill(scores.entropy == 0, IGNORED)  # Ignored tokens have 0.
         transforms[key] = {"entropy": (labels, scores.entropy), "is_top1": (labels, scores.is_top1)}
     return transforms.setdefault(key, {})
 
