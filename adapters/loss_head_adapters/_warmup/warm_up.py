@@ -114,7 +114,7 @@ def _compile_side_by_side(module: ModuleType, calls: list[Call], inputs: Inputs)
     """Any failure here recurs in the check that follows, which reports it. Older kernels compile one by one there."""
     with contextlib.suppress(Exception), module._compile_only():
         for call in calls:
-            for budget in call.budgets:
+            for budget in reversed(call.budgets):  # The smallest budgets need the kernels that take longest.
                 _run(module, call, inputs, backend="triton", **_under(budget, call))
 
 
