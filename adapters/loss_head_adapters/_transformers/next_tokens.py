@@ -79,9 +79,9 @@ def next_tokens(config: Any, batch: Any, ignore_index: Any) -> Tensor:
         if unpredicted is not None:
             labels = labels.masked_fill(unpredicted.to(labels.device), int(ignore_index))
         elif name == "input_ids":
-            got = list(batch[key].shape) if isinstance(batch[key], Tensor) else type(batch[key]).__name__
+            form = list(batch[key].shape) if isinstance(batch[key], Tensor) else type(batch[key]).__name__
             raise ValueError(
-                f"without labels, {key} must be a tensor that fits input_ids, which is {list(tokens.shape)}, got {got}"
+                f"without labels, {key} must be a tensor that fits input_ids, which is {list(tokens.shape)}, got {form}"
             )
     return labels
 
