@@ -14,7 +14,9 @@ from harness import (
     FP32,
     ONE_CHUNK,
     ONE_TILE,
+    assert_gradients,
     compare,
+    expect,
     gradients,
     head,
     head_for,
@@ -105,10 +107,29 @@ def test_without_a_sync_it_makes_its_row_nan(backend, monkeypatch, name):
         assert values.isnan().tolist() == [False, True, True, True, False]
 
 
-def test_it_takes_no_gradient_and_may_be_edited_before_backward(backend):
-    inputs, temperature, upstream = head(5), tensor([0.5] * 5).requires_grad_(), {"logprobs": randn(5)}
-    with pytest.warns(UserWarning, match="temperature requires grad"):
-        result = loss_head.linear_logprobs(**inputs, temperature=temperature, backend=backend)
-    temperature.detach().fill_(3)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("compiles", [False, True])
+def test_one_that_requires_grad_is_refused(name, compiles):
+    torch.compiler.reset()
+    inputs, function = inputs_for(name) | {"backend": "torch"}, getattr(loss_head, name)
+    learned = tensor(0.5).requires_grad_()
+    with pytest.raises(ValueError, match="temperature must not require grad"):
+        (torch.compile(function, backend="eager") if compiles else function)(**inputs, temperature=learned)
+    with torch.no_grad():
+        assert same_bits(function(**inputs, temperature=learned).entropy, function(**inputs, temperature=0.5).entropy)
+
+
+def test_dividing_hidden_and_the_bias_learns_one():
+    inputs, upstream = head(5, dtype=FP32, bias=True, train=()), {"loss": tensor(1.0)}
+    learned = {"temperature": tensor(0.7).requires_grad_()}
+    divided = {name: inputs[name] / learned["temperature"] for name in ("hidden", "bias")}
+    actual = gradients(loss_head.linear_cross_entropy(**inputs | divided, backend="torch"), upstream, learned)
+    assert_gradients(actual, expect(CE, inputs | learned, upstream)[1], learned)
+
+
+def test_it_may_be_edited_before_backward(backend):
+    inputs, temperature, upstream = head(5), tensor([0.5] * 5), {"logprobs": randn(5)}
+    result = loss_head.linear_logprobs(**inputs, temperature=temperature, backend=backend)
+    temperature.fill_(3)
     expected = gradients(loss_head.linear_logprobs(**inputs, temperature=0.5, backend=backend), upstream, inputs)
     assert same_bits(gradients(result, upstream, inputs)["hidden"], expected["hidden"])

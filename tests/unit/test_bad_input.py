@@ -58,6 +58,7 @@ MISTAKES = [
     (SCORES, "top_k", True, TypeError, "bool"),
     (SCORES, "use_support", tensor([True] * 4), ValueError, "support=None"),
     (EVERY, "logit_scale", math.nan, ValueError, "got nan"),
+    (EVERY, "logit_scale", randn().requires_grad_(), TypeError, "number, got Tensor"),
     (EVERY, "softcap", -30.0, ValueError, "got -30"),
     (EVERY, "softcap", math.inf, ValueError, "finite"),
     (LABELLED, "ignore_index", None, TypeError, "integer"),
@@ -191,6 +192,81 @@ def test_without_a_sync_it_gives_nan(backend, monkeypatch, name, train):
         *(value for key, value in vars(scores).items() if key != "is_top1" and value is not None),
     ):
         assert values.isnan().tolist() == [False, False, True, True, True]
+
+
+def masked_by(name, values):
+    """Returns inputs whose `mask` or `use_support` is `values`, and that keyword's name."""
+    if name == JSD:
+        return inputs_for(name) | {"mask": values}, "mask"
+    inputs = inputs_for(name)
+    return inputs | {"support": inputs["labels"][:, None].repeat(1, 2), "use_support": values}, "use_support"
+
+
+@pytest.mark.parametrize("name", [LOGITS, LOGPROBS, JSD] if DEVICE.type == "cpu" else [LOGPROBS, JSD])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8], ids=str)
+def test_labels_are_refused_as_a_mask(backend, name, dtype):
+    inputs, argument = masked_by(name, tensor([-100, 3, -128, 0], dtype))
+    with pytest.raises(ValueError, match=rf"{argument} must not be negative, but 2 of its 4.*labels != -100"):
+        getattr(loss_head, name)(**inputs, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "train", "options"),
+    [
+        (LOGITS, "logits", {}),
+        (LOGPROBS, "hidden weight", {"skip_ignored": False}),
+        (JSD, "hidden", {"skip_ignored": False, "reduction": "none"}),
+        (JSD, "hidden weight", {"skip_ignored": False, "reduction": "none"}),
+        (JSD, "hidden weight", {"skip_ignored": False, "reduction": "none", "memory_budget": 0}),
+    ],
+)
+def test_without_a_sync_a_negative_mask_gives_nan(backend, monkeypatch, name, train, options):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr("loss_head._engine.tokens.reject_invalid", lambda *_: None)
+    inputs, field = masked_by(name, tensor([2**32, -100, 0, -1]))[0], "loss" if name == JSD else "logprobs"
+    inputs = {key: value.detach().requires_grad_(key in train.split()) for key, value in inputs.items()}
+    result = getattr(loss_head, name)(**inputs, **options, backend=backend)
+    rows = gradients(result, {field: randn(4)}, inputs)[train.split()[0]]
+    for values in (getattr(result, field), rows.sum(1)):
+        assert values.isnan().tolist() == [False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [(LOGITS, "logits"), (LOGPROBS, "weight"), (CE, "weight"), (JSD, "weight"), (JSD, "teacher_weight")],
+)
+def test_a_quantised_tensor_is_refused(name, argument):
+    quantization = pytest.importorskip("torchao.quantization")
+    inputs = inputs_for(name)
+    layer = torch.nn.Linear(1, 1, bias=False)
+    layer.weight = torch.nn.Parameter(inputs[argument].detach())
+    quantization.quantize_(layer, quantization.Int8WeightOnlyConfig(version=2))
+    function = getattr(loss_head, name)
+    torch.compiler.reset()
+    for call in (function, torch.compile(function, backend="eager")):
+        with pytest.raises(TypeError, match=f"{argument} must hold plain values, got a quantised Int8Tensor"):
+            call(**inputs | {argument: layer.weight})
+
+
+def test_a_weight_that_torchao_only_wraps_is_scored():
+    training = pytest.importorskip("torchao.prototype.quantized_training.int8_mixed_precision")
+    inputs = head(4, vocab=8, train=()) | {"backend": "torch"}
+    wrapped = training.Int8MixedPrecisionTrainingLinearWeight(
+        inputs["weight"], training.Int8MixedPrecisionTrainingConfig()
+    )
+    expected = loss_head.linear_cross_entropy(**inputs).loss
+    assert same_bits(loss_head.linear_cross_entropy(**inputs | {"weight": wrapped}).loss, expected)
+
+
+class Tagged(torch.nn.Parameter):
+    pass
+
+
+def test_a_subclass_of_parameter_is_scored():
+    inputs, function = head(4, vocab=8) | {"backend": "torch"}, loss_head.linear_cross_entropy
+    torch.compiler.reset()
+    for call in (function, torch.compile(function, backend="eager", fullgraph=True)):
+        assert same_bits(call(**inputs | {"weight": Tagged(inputs["weight"].detach())}).loss, function(**inputs).loss)
 
 
 def test_is_top1_needs_labels():

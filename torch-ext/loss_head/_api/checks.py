@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._common.options import LEAST_FACTOR, MOST_FACTOR, Transform
 from .._engine.backend import BACKENDS
@@ -29,7 +29,15 @@ def is_dtensor(value: Any) -> bool:
     return hasattr(type(value), "device_mesh")
 
 
-def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None, device: torch.device | None = None) -> None:
+def _is_quantised(kind: type[Tensor]) -> bool:
+    """Whether this is one of torchao's quantised types, which take only the ops that they list.
+
+    They share one `__torch_dispatch__`, except NF4. Its wrappers of a plain weight have their own, which takes any op.
+    """
+    return kind.__name__ == "NF4Tensor" or getattr(kind.__torch_dispatch__, "__module__", None) == "torchao.utils"
+
+
+def _check_type(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if is_dtensor(value):
@@ -37,6 +45,16 @@ def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None, device: 
             f"{name} may be a DTensor only if weight or logits is one. Pass {name}.full_tensor(), or {name}.to_local() "
             "if this rank's shard is what the call needs"
         )
+    if _is_quantised(type(value)):
+        raise TypeError(
+            f"{name} must hold plain values, got a quantised {type(value).__name__}. Dequantise it, or leave this "
+            "layer out of the quantisation"
+        )
+
+
+def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] | None, device: torch.device | None = None) -> None:
+    if type(value) is not Tensor and type(value) is not Parameter:
+        _check_type(name, value)
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
     if value.is_complex() if dtypes is None else value.dtype not in dtypes:
@@ -78,8 +96,12 @@ def labels(value: Any, rows_name: str, rows: Tensor) -> Tensor:
 
 
 def mask(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:
-    """Returns flat booleans. In a tensor of integers, as tokenizers make, any entry but 0 is True."""
-    return per_token(name, value, _MASKS, rows_name, rows).bool()
+    """Returns 1 for True and 0 for False, flat. Any positive integer is True, so a mask may number packed texts.
+
+    A negative one gives -1. It shows that the caller has passed labels, and the engine treats it as a bad label.
+    """
+    value = per_token(name, value, _MASKS, rows_name, rows)
+    return value if value.dtype == torch.bool else value.sign()
 
 
 def token_ids(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:
@@ -186,8 +208,11 @@ def temperatures(value: Any, rows_name: str, rows: Tensor) -> Tensor | None:
     tensor("temperature", value, (*FLOATS, torch.float64, *_INTEGERS), rows.device if value.ndim else None)
     tokens = rows.shape[:-1]
     broadcasts("temperature", value, tokens, f"that of {rows_name} without its last dimension")
-    if value.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        warnings.warn("temperature requires grad, but loss_head gives it no gradient. Detach it", stacklevel=4)
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "temperature must not require grad, because it gets no gradient. Detach it. To learn a temperature, divide "
+            "the logits by it, or hidden and any bias, and leave this keyword out"
+        )
     # A product takes a scalar from the CPU with no sync, which a copy would need.
     return (rows.new_ones(tokens, dtype=torch.float32) * value.detach().float()).reshape(-1)
 

@@ -53,7 +53,7 @@ def linear_jsd(
     The teacher gets no gradient. It may differ from the student in width, dtype and padding.
 
     Args:
-        mask: `[...]`, boolean or integer: not 0 where a token is scored. Other rows give 0, whatever they hold.
+        mask: `[...]`, boolean or integer: positive where a token is scored. Other rows give 0, whatever they hold.
         beta: 0 is KL(teacher‖student) and 1 is KL(student‖teacher). Between them the loss is
             `beta * KL(teacher‖m) + (1 - beta) * KL(student‖m)`, with `m = beta * teacher + (1 - beta) * student`.
         low_rank: It belongs to the student.
@@ -71,6 +71,7 @@ def linear_jsd(
     sharding = _shared_vocab(weight.shape[0], teacher_weight.shape[0], weight.device, *split)
     name, rows = all_tokens(hidden, sharding)
     # A scored token gets the label 0, which a divergence never reads, and any other token the ignored label -1.
+    # A negative entry of the mask gives -2, which is outside the vocabulary.
     labels = None if mask is None else check.mask("mask", mask, name, rows).int() - 1
     divisor = given_divisor(num_items_in_batch, check.reduction(reduction), hidden.device)
     tensors = {"labels": labels, "teacher_bias": None if teacher_bias is None else teacher_bias.detach()}
@@ -91,6 +92,7 @@ def linear_jsd(
         sharding=sharding,
         outputs=("entropy",),
         ignore_index=-1,
+        signed_mask=mask is not None and mask.dtype.is_signed,
         reduction=reduction if divisor is None else "sum",
         beta=check.not_negative("beta", beta, at_most=1.0),
     )

@@ -68,7 +68,7 @@ def linear_logprobs(
         top_k: Adds `top_ids` and `top_logprobs` of this many likeliest tokens in the whole vocabulary, up to 4096.
         logit_scale: Multiplies the logits, after the bias.
         softcap: Then `softcap * tanh(z / softcap)`.
-        temperature: Divides them last. A tensor has one for each token, or broadcasts to that, and gets no gradient.
+        temperature: Divides them last. A tensor has one for each token, or broadcasts to that. It cannot learn.
         ignore_index: Rows with this label score 0 and add to no gradient, whatever they hold.
         vocab_size: The true vocabulary of a padded head. Later rows leave the softmax and get zero gradient.
         memory_budget: Bytes of token-by-vocabulary scratch that the call may hold; `math.inf` for no cap. "auto" takes

@@ -36,7 +36,11 @@ def score_request(
         if support is None:
             raise ValueError("use_support needs a support, got support=None")
         use_support = check.mask("use_support", use_support, name, rows)
-        support = torch.where(use_support[:, None], support, -1)
+        padding: Any = -1
+        if use_support.dtype.is_signed:  # A row with a negative entry is filled with -2, which is a bad id.
+            use_support, padding = use_support > 0, use_support[:, None] - 1
+        use_support = use_support.bool()
+        support = torch.where(use_support[:, None], support, padding)
     if labels is not None:
         labels, names = check.labels(labels, name, rows), ("logprobs", *names)
     else:

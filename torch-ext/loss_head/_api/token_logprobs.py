@@ -57,7 +57,7 @@ def token_logprobs(
         top_k: Adds `top_ids` and `top_logprobs` of this many likeliest tokens in the whole vocabulary, up to 4096.
         logit_scale: Multiplies the logits first.
         softcap: Then `softcap * tanh(z / softcap)`.
-        temperature: Divides them last. A tensor has one for each token, or broadcasts to that, and gets no gradient.
+        temperature: Divides them last. A tensor has one for each token, or broadcasts to that. It cannot learn.
         ignore_index: Rows with this label score 0 and get no gradient, whatever they hold.
         vocab_size: The true vocabulary of padded logits. Later columns leave the softmax and get zero gradient.
         vocab_group: The ranks that each hold a slice of the vocabulary, in rank order. `logits` is this rank's.

@@ -93,7 +93,8 @@ class Options(NamedTuple):
 
     # These apply to the functions that project.
     width: int = 0
-    low_width: int = 0  # This is the width of the low-rank factors, as the kernels get them.
+    low_rank: int = 0
+    low_width: int = 0  # This is the width of the low-rank factors as the kernels get them, split and padded.
     itemsize: int = 0  # This is the size of the GEMMs' operands, after any cast.
     fp32_head: bool = False  # The caller's weight is FP32, whatever autocast made of it.
     donates: bool = False  # A graph's last backward may return dW in the memory of a tensor that forward saved.
@@ -109,6 +110,7 @@ class Options(NamedTuple):
     z_loss: float = 0.0
     beta: float | None = None  # Only a divergence has one.
     teacher_transform: Transform = Transform()
+    signed_mask: bool = False  # The divergence's mask may hold a negative entry, which is bad input.
 
     @property
     def grads(self) -> tuple[bool, bool, bool, bool, bool]:

@@ -12,7 +12,7 @@ from .._common.blocks import Block, UnscaledLogits
 from .._common.options import Options
 from .._common.records import Outputs
 from .._common.tiling import col_pitch, rows_in, spans, token_pitch
-from .._common.token_stats import Stat, Wanted
+from .._common.token_stats import INVALID, Stat, Wanted
 from .call import Call, block_in
 from .gradients import GradientSums
 from .jsd_plan import choose_plan
@@ -58,6 +58,14 @@ class JsdScorer:
             call.backend.score_divergence(
                 blocks[0], student, teacher, beta, call.stats(rows), self._gradient_rows(rows)
             )
+        if call.options.signed_mask and call.tokens.holds_ignored:  # Any other call reads its counts, and so raises.
+            self._mark_invalid(call.tokens.active_part(rows))
+
+    def _mark_invalid(self, rows: slice) -> None:
+        """Makes the scores and the gradient NaN in the rows whose mask is negative."""
+        is_invalid = self.call.tokens.targets[rows] == INVALID
+        for stat in Stat.DIVERGENCE, Stat.ENTROPY, Stat.ROW_SCALE:
+            self.call.token_stats[stat, rows].masked_fill_(is_invalid, math.nan)
 
     def _score_with_ranks(self, rows: slice, room: int, beta: float) -> None:
         """Sends two messages with space for `room` tokens: both softmaxes' totals, then the sums that dZ needs."""

@@ -36,7 +36,7 @@ def marked_labels(options: Options, inputs: Inputs) -> Tensor:
 
 
 def reject_invalid(options: Options, inputs: Inputs) -> None:
-    """Raises if a scored token's label, id or temperature is out of range. It reads them on the host."""
+    """Raises if a scored token's label, id, mask or temperature is out of range. It reads them on the host."""
     if inputs.temperature is not None:
         wrong = is_out_of_range(inputs.temperature)
         wrong = wrong if inputs.labels is None else wrong & (inputs.labels.long() != options.ignore_index)
@@ -45,6 +45,10 @@ def reject_invalid(options: Options, inputs: Inputs) -> None:
         return
     labels, vocab, ignore_index = inputs.labels.long(), options.sharding.vocab, options.ignore_index
     scored = labels != ignore_index
+    if options.signed_mask:
+        _reject_negative("mask", labels < -1)
+    if inputs.use_support is not None and inputs.support is not None:
+        _reject_negative("use_support", (inputs.support < -1).any(1) & ~inputs.use_support & scored)
     checks = [(name, ids, _outside(ids, vocab) & scored[:, None], "-1") for name, ids in token_ids(inputs).items()]
     checks.append(("labels", labels, ((labels < 0) | (labels >= vocab)) & scored, f"ignore_index ({ignore_index})"))
     ranks = options.sharding.ranks
@@ -52,6 +56,14 @@ def reject_invalid(options: Options, inputs: Inputs) -> None:
     split = split if ranks > 1 and options.sharding.start is None else ""
     for name, values, wrong, padding in checks:
         _reject(name, f"be in [0, {vocab}) or equal {padding}", values, wrong, split)
+
+
+def _reject_negative(name: str, wrong: Tensor) -> None:
+    if count := int(wrong.sum()):
+        raise ValueError(
+            f"{name} must not be negative, but {count} of its {len(wrong)} entries are. "
+            "If it holds labels, pass labels != -100"
+        )
 
 
 def _reject(name: str, demand: str, values: Tensor, wrong: Tensor, advice: str = "") -> None:
