@@ -69,6 +69,39 @@ def test_fp32_factors_get_gradients_beyond_the_range_of_an_fp16_head(backend, si
     compare(CE, inputs, {"loss": tensor(upstream)}, backend=backend, memory_budget=size, error=2e-3)
 
 
+def out_of_range(name, sizes, **shape):
+    """Each column of `low_weight` has one of `sizes`, and that of `low_hidden` its inverse."""
+    inputs = adapted(name, dtype=FP16, low_dtype=FP32, **shape)
+    inputs["low_weight"].data *= tensor(sizes)
+    inputs["low_hidden"].data /= tensor(sizes)
+    return inputs
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "sizes"),
+    [
+        (LOGPROBS, None, 1e-7),
+        (LOGPROBS, ONE_TILE, 1e6),
+        (CE, ONE_CHUNK, [1e-7, 1e6, 1, 1e-12]),
+        (JSD, None, 1e-7),
+        (JSD, ONE_TILE, 1e6),
+    ],
+)
+def test_fp32_factors_may_lie_outside_the_range_of_an_fp16_head(backend, name, size, sizes):
+    inputs = out_of_range(name, sizes, tokens=260, ignored=0.2)
+    inputs["low_hidden"].data[~inputs["mask"] if name == JSD else inputs["labels"] == -100] = 1e38
+    upstream = None if name == LOGPROBS else {"loss": tensor(1024.0)}
+    compare(name, inputs, upstream, backend=backend, memory_budget=size, atol=3e-5)
+
+
+@pytest.mark.parametrize("factor", ["low_hidden", "low_weight"])
+@pytest.mark.parametrize("size", [1e-7, 0.0])
+def test_a_factor_too_small_for_fp16_still_gives_the_other_its_gradient(backend, factor, size):
+    inputs = adapted(LOGPROBS, tokens=20, dtype=FP16, low_dtype=FP32)
+    inputs[factor].data *= size
+    compare(LOGPROBS, inputs, backend=backend)
+
+
 class Sizes(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -196,6 +196,15 @@ def test_entropy_gradient_of_a_nearly_uniform_distribution(backend, spread, size
     compare(LOGPROBS, head(width=128, spread=spread, ignored=0.1), ("entropy",), backend=backend, memory_budget=size)
 
 
+@pytest.mark.parametrize("masked", [-INF, -1e4])
+@pytest.mark.parametrize("allowed", [2, 100])
+def test_entropy_gradient_of_a_distribution_that_is_nearly_uniform_within_a_mask(backend, masked, allowed):
+    inputs = head(20, width=128, spread=0.005)
+    inputs["labels"] %= allowed
+    bias = torch.zeros(400, device=DEVICE).masked_fill(torch.arange(400, device=DEVICE) >= allowed, masked)
+    compare(LOGPROBS, inputs, ("entropy",), backend=backend, bias=bias)
+
+
 def test_the_row_scale_may_cancel(on_rows):
     """logprobs + logsumexp is the target's logit, whose gradient is one-hot."""
     ones = torch.ones(3, device=DEVICE)

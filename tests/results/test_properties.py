@@ -27,6 +27,7 @@ from harness import (
     pair,
     randn,
     relative_error,
+    tensor,
     token_ids,
 )
 
@@ -93,6 +94,14 @@ def draw_outputs(draw):
     ]
 
 
+def spread_low_rank(inputs):
+    """Turns the factors into FP32 ones with the same product, whose columns may lie far outside fp16's range."""
+    rank = inputs["low_weight"].shape[1]
+    sizes = tensor(random.Random(inputs["low_hidden"].numel()).choices([1.0, 1e-7, 1e6], k=rank))
+    for key, size in (("low_hidden", 1 / sizes), ("low_weight", sizes)):
+        inputs[key] = (inputs[key].detach() * size).requires_grad_(inputs[key].requires_grad)
+
+
 def compare_as_drawn(draw, name, inputs, differentiate, dtype, **options):
     """Some linear calls get an FP32 head under autocast, some a budget from the free memory, and some a sampled dX."""
     with contextlib.ExitStack() as stack:
@@ -103,6 +112,8 @@ def compare_as_drawn(draw, name, inputs, differentiate, dtype, **options):
         if "weight" in inputs and dtype != FP32 and same_dtype and draw.random() < 0.4:
             stack.enter_context(torch.autocast(DEVICE.type, dtype))
             inputs["weight"] = inputs["weight"].detach().float().requires_grad_(inputs["weight"].requires_grad)
+        elif "low_hidden" in inputs and dtype == FP16:
+            spread_low_rank(inputs)
         result, _ = compare(name, inputs, differentiate, error=ERROR[dtype], **options)
         if name in ("linear_logprobs", "linear_cross_entropy") and leaves(inputs) and draw.random() < 0.5:
             upstream = {key: randn(*getattr(result, key).shape) for key in differentiate}

@@ -15,7 +15,7 @@ _MOST_RANK = 512
 
 
 def low_rank_operands(low_rank: Any, hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Returns `[tokens, width]` and `[V, width]` with values that fit `dtype`, which is the GEMMs'.
+    """Returns `[tokens, width]` and `[V, width]` with no more digits than `dtype`, which is the GEMMs'.
 
     Factors that are split come in FP32, so that their gradients do too. Autograd takes those back to the caller's.
     """

@@ -14,6 +14,7 @@ from .._common.backend import Backend
 from .._common.blocks import Block, LowRank, Scored
 from .._common.options import Options, Transform
 from .._common.records import Gradients, Inputs, Saved
+from .._common.terms import FP16_CEILING, fp16_unit
 from .._common.tiling import col_pitch, rows_in
 from .._common.token_stats import IGNORED
 from .plan import Plan, Strategy, early_gradient_sizes
@@ -43,8 +44,12 @@ class Call:
         self.plan, self.backend, self.shard = plan, backend, shard
         self.token_stats, self.saved_buffer = saved.token_stats, saved.saved_buffer
         self.head = self.head_of(inputs.hidden, inputs.weight, inputs.bias, options.transform)
+        self.low_units: Tensor | None = None
         if inputs.low_hidden is not None and inputs.low_weight is not None:
             factors = inputs.low_hidden, inputs.low_weight[: shard.columns]
+            if inputs.hidden.dtype == torch.float16 and inputs.low_weight.dtype == torch.float32 and shard.columns:
+                self.low_units = _column_units(factors[1])
+                factors = factors[0] * self.low_units, factors[1] / self.low_units
             low_rank = LowRank(*(factor.to(inputs.hidden.dtype).contiguous() for factor in factors))
             self.head = self.head._replace(low_rank=low_rank)
         self.col_spans = plan.col_spans(shard.columns)
@@ -148,6 +153,16 @@ class Call:
     def divided(self, value: Tensor) -> Tensor:
         """Divides a mean's sum, or its gradient, by the number of scored tokens. Other reductions divide by nothing."""
         return value / self.tokens.scored_count.clamp_min(1) if self.options.reduction == "mean" else value
+
+
+def _column_units(low_weight: Tensor) -> Tensor:
+    """Returns the powers of two that bring the largest entry of each column into [8, 16).
+
+    FP32 factors may lie far outside fp16's range while their product does not. So `low_weight` is divided by these and
+    `low_hidden` is multiplied by them. What then underflows in fp16 is under 5e-7 of a logit, and only a term of over
+    5e5 overflows. They do not depend on the tokens, so a token's scores stay the same in any batch.
+    """
+    return fp16_unit(torch.linalg.vector_norm(low_weight, math.inf, dim=0)) * (FP16_CEILING / 8)
 
 
 def block_in(scratch: Tensor, dtype: torch.dtype, rows: slice, cols: slice) -> Tensor:

@@ -26,8 +26,12 @@ class GradientSums:
         self.head = ProductSums(call, head[:2], grads[:2], dtype, new_weight, start and start[:2], buffer)
         if head.low_rank is not None and low_weight is not None:
             new_weight = functools.partial(low_weight.new_empty, low_weight.shape)
+            operands, units = head.low_rank, call.low_units
+            if units is not None and call.inputs.low_hidden is not None:
+                # dW brings its operand into fp16's range by itself, so it starts from the caller's FP32 values.
+                operands = operands._replace(hidden=call.inputs.low_hidden.contiguous())
             self._low_rank = ProductSums(
-                call, head.low_rank, grads[3:], low_weight.dtype, new_weight, start and start[3:]
+                call, operands, grads[3:], low_weight.dtype, new_weight, start and start[3:], units=units
             )
 
     def add(self, block: GradientBlock, is_last: bool) -> None:

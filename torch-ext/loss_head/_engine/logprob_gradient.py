@@ -26,6 +26,8 @@ from .tokens import mark_overwritten
 # Copies of the hidden states up to this size serve all blocks of columns. Larger ones are made anew for each.
 _REUSED_BYTES = 64 * MIB
 _NO_ROWS = slice(0, 0)
+# A bias that is this far below the highest one masks its column.
+_MASKED_NATS = 30.0
 
 
 def is_plain_sum(options: Options) -> bool:
@@ -229,9 +231,20 @@ class LogprobGradient:
         if terms.slope is not None:
             # Where a token's logits spread by under 0.5, the logarithm of a bf16 E is too coarse for the entropy's
             # gradient, so those tokens are projected again.
-            flat = call.token_stats[Stat.ENTROPY, rows] > max(math.log(call.shard.vocab) - 0.5**2 / 2, 0)
+            flat = call.token_stats[Stat.ENTROPY, rows] > self._least_flat_entropy()
             call.backend.project_gradient(columns_of(call.row_block(call.head, rows), cols), terms, values, flat)
         return values
+
+    def _least_flat_entropy(self) -> float | Tensor:
+        """Returns the entropy of logits that spread by 0.5 over the columns that the bias does not mask.
+
+        With a bias, a rank counts only its own columns. That gives a lower entropy, and so misses no flat token.
+        """
+        bias, transform, deficit = self.call.head.bias, self.call.options.transform, 0.5**2 / 2
+        if bias is None:
+            return max(math.log(self.call.shard.vocab) - deficit, 0)
+        unmasked = (bias >= bias.max() - _MASKED_NATS / transform.grad_factor).sum(dtype=torch.float32)
+        return unmasked.log_().sub_(deficit).clamp_min_(0)
 
     def gradient_from_exps(self, exps: Tensor, rows: slice, cols: slice, terms: Terms) -> Tensor:
         """Turns E into dZ, up to its row scale, in place. Without a `linear` term it is that already."""

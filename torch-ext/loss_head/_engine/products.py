@@ -47,15 +47,16 @@ class ProductSums:
         new_weight: Callable[[], Tensor],
         early: tuple[Tensor | None, Tensor | None] | None = None,
         buffer: Tensor | None = None,
+        units: Tensor | None = None,
     ) -> None:
         """`operands`, `wanted` and `early` are pairs, for X and for W. Both gradients have `dtype`.
 
         `new_weight` allocates dW, with any padding. Sums that go into `early` leave dX unscaled and in the engine's
-        order of tokens. dW is added to any `buffer`.
+        order of tokens. dW is added to any `buffer`. With `units`, W's columns have been divided by them.
         """
         self._call, self._new_weight, self._early, self._dtype = call, new_weight, early is not None, dtype
         (self._states, self._rows_of_head), (self._hidden_grad, self._weight_grad) = operands, wanted
-        self._adds_to_buffer = early is None and buffer is not None
+        self._adds_to_buffer, self._units = early is None and buffer is not None, units
         self._hidden_sum, self._weight = early or (None, buffer)
         self._scales: list[Tensor] = []  # These are the row scales that `_hidden_sum` lacks.
         self._hidden: Tensor | None = None  # This is dX, scaled and in the caller's order.
@@ -93,7 +94,7 @@ class ProductSums:
         in_place = reuse and call.tokens.in_callers_order and call.shard.sums_hidden
         out = summed if in_place else self._new_hidden()
         call.backend.scale_rows(summed, scale, out, scatter=call.tokens.order, plus=plus)
-        self._receive_hidden = call.shard.start_sum(out)
+        self._start_sum(out)
 
     def results(self) -> tuple[Tensor | None, Tensor | None]:
         """A rank that had no token or no column gets zeros, and still receives the other ranks' dX."""
@@ -109,9 +110,9 @@ class ProductSums:
         return hidden, weight
 
     def scaled_states(self, scale: Tensor, rows: slice) -> ScaledStates:
-        call, hidden = self._call, self._states
-        states = Gather(hidden, rows_in(call.tokens.order, rows), hidden.new_empty(scale.shape[0], hidden.shape[1]))
-        if hidden.dtype == torch.float16:
+        call, hidden, weight = self._call, self._states, self._rows_of_head
+        states = Gather(hidden, rows_in(call.tokens.order, rows), weight.new_empty(scale.shape[0], hidden.shape[1]))
+        if weight.dtype == torch.float16:
             return ScaledStates(states.out, call.backend.scale_into_fp16(states, scale))
         call.backend.scale_rows(hidden, scale, states.out, gather=states.positions)
         return ScaledStates(states.out)
@@ -145,9 +146,12 @@ class ProductSums:
             scale = self._scales[0] if len(self._scales) == 1 else torch.cat(self._scales)
             self.place_hidden(self._hidden_sum, scale, reuse=True)
         elif self._receive_hidden is None:
-            hidden = self._new_hidden().zero_() if self._hidden is None else self._hidden
-            self._receive_hidden = self._call.shard.start_sum(hidden)
+            self._start_sum(self._new_hidden().zero_() if self._hidden is None else self._hidden)
         self._hidden_sum = self._hidden = None
+
+    def _start_sum(self, hidden: Tensor) -> None:
+        """Each rank has units of its own, so it applies them before the sum."""
+        self._receive_hidden = self._call.shard.start_sum(hidden if self._units is None else hidden.mul_(self._units))
 
     def _weight_out(self) -> Tensor:
         if self._weight is None:

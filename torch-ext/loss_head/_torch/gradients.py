@@ -108,10 +108,9 @@ def widen(values: Tensor) -> Tensor:
 
 
 def scale_into_fp16(states: Gather, scale: Tensor) -> Tensor:
-    torch.index_select(states.source, 0, states.positions, out=states.out)
-    sizes = torch.where(scale == 0, 0, scale.abs() * torch.linalg.vector_norm(states.out, torch.inf, dim=1))
-    factor = formulas.fp16_unit(sizes.max())
-    scale_rows(states.out, scale / factor, states.out)
+    largest = torch.linalg.vector_norm(states.source, torch.inf, dim=1)[states.positions]
+    factor = formulas.fp16_unit(torch.where(scale == 0, 0, scale.abs() * largest).max())
+    scale_rows(states.source, scale / factor, states.out, gather=states.positions)
     return factor
 
 
