@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import loss_head
 from harness import (
     DEVICE,
+    FP16,
     FP32,
     assert_fields,
     assert_gradients,
@@ -231,6 +232,31 @@ def test_replicas_draw_the_same_sample(ranks, name, compiles):
     grads = ranks.run(4, sampled_from_own_seed, name, inputs, compiles)
     assert all(same_bits(grad, grads[0]) for grad in grads)
     assert 0.01 < relative_error(grads[0], expect(CE, inputs, {"loss": randn().fill_(1)})[1]["hidden"]) < 0.2
+
+
+def backward_after_a_write(_, name, inputs, key):
+    inputs = distributed("dp by tp", inputs)
+    result = getattr(loss_head, name)(**inputs, backend="torch")
+    with torch.no_grad():
+        inputs[key].mul_(0.5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (result.loss if name == CE else result.logprobs.sum()).backward()
+
+
+@pytest.mark.parametrize(("name", "key"), [(LOGITS, "logits"), (LOGPROBS, "hidden"), (CE, "weight")])
+def test_a_write_before_backward_raises(ranks, name, key):
+    inputs = logits(TOKENS, VOCAB, FP32) if name == LOGITS else head(TOKENS, 8, VOCAB, FP32, train=("hidden",))
+    ranks.run(4, backward_after_a_write, name, inputs, key)
+
+
+@pytest.mark.parametrize("layout", ["tp", "dp by sequence-parallel tp"])
+def test_each_rank_fits_its_own_low_rank_factor_into_fp16(ranks, layout):
+    inputs = head(TOKENS, 8, VOCAB, FP16)
+    inputs |= low_rank(inputs, dtype=FP32)
+    inputs["low_hidden"].data *= 1e7
+    inputs["low_weight"].data[:32] *= 1e-7
+    inputs["low_weight"].data[32:] *= 1e-8
+    compare(ranks, layout, LOGPROBS, inputs, ["logprobs"])
 
 
 def added_to_a_buffer(_, inputs):

@@ -173,6 +173,19 @@ def test_compiled_autograd_after_an_eager_forward(name):
     assert graphs[0] == graphs[-1] > 0
 
 
+def test_a_second_backward_under_hooks_that_copy_only_small_tensors(backend):
+    inputs, upstream = head(), {"logprobs": randn(150), "entropy": randn(150)}
+    compiled = torch.compile(loss_head.linear_logprobs, fullgraph=True, backend="aot_eager")
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x.clone() if x.numel() < 100 else x)
+    # Otherwise the compiler reuses the saved tensors' memory, and refuses a second backward.
+    with torch._functorch.config.patch(donated_buffer=False):
+        with hooks:
+            result = compiled(**inputs, backend=backend)
+        for retain_graph in (True, False):
+            actual = gradients(result, upstream, inputs, retain_graph)
+            assert_gradients(actual, expect("linear_logprobs", inputs, upstream)[1], inputs)
+
+
 def test_each_function_has_its_own_limit_of_graphs():
     calls = {"token_logprobs": logits(), "linear_logprobs": head(6), "linear_cross_entropy": head(6)}
     with torch._dynamo.config.patch(recompile_limit=1):

@@ -4,7 +4,21 @@ import pytest
 import torch
 
 import loss_head
-from harness import FP32, ONE_CHUNK, ONE_TILE, assert_fields, assert_gradients, expect, gradients, head, pair, randn
+from harness import (
+    DEVICE,
+    FP32,
+    ONE_CHUNK,
+    ONE_TILE,
+    assert_fields,
+    assert_gradients,
+    expect,
+    gradients,
+    head,
+    keywords,
+    low_rank,
+    pair,
+    randn,
+)
 
 LOGPROBS, CE, JSD = "linear_logprobs", "linear_cross_entropy", "linear_jsd"
 
@@ -46,6 +60,53 @@ def test_every_input_without_a_gradient(backend, name, options, train):
     inputs = (pair if name == JSD else head)(bias=True, ignored=0.1, train=train)
     inputs |= {"token_weights": randn(150)} if name == CE else {}
     check(name, inputs, backend=backend, **options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda head: head.mul_(0.5), lambda head: head[7, 3].add_(1), lambda head: head.copy_(head.flip(1))],
+    ids=["halved", "one entry", "columns"],
+)
+@pytest.mark.parametrize(
+    ("name", "key", "options"),
+    [
+        (LOGPROBS, "weight", {}),
+        (CE, "weight", {"label_smoothing": 0.1}),
+        (JSD, "teacher_weight", {"reduction": "none", "memory_budget": ONE_TILE}),
+    ],
+)
+def test_a_head_that_changes_before_backward_gives_no_gradient(backend, name, key, options, change):
+    inputs = (pair if name == JSD else head)(20, train=None if name == JSD else ("hidden",))
+    inputs, field = constants_from_inference_mode(inputs), "logprobs" if name == LOGPROBS else "loss"
+    loss = getattr(getattr(loss_head, name)(**inputs, **options, backend=backend), field).sum()
+    with torch.inference_mode():
+        change(inputs[key])
+    if DEVICE.type == "cpu":
+        with pytest.raises(RuntimeError, match=f"{key} has been modified"):
+            loss.backward()
+    else:
+        assert torch.autograd.grad(loss, inputs["hidden"])[0].isnan().all()
+
+
+@pytest.mark.parametrize("name", [LOGPROBS, CE, JSD])
+def test_without_a_sync_that_gradient_is_nan(backend, monkeypatch, name):
+    monkeypatch.setattr("loss_head._autograd.context.is_plain", lambda _: False)  # The CPU then acts as a GPU does.
+    inputs = constants_from_inference_mode((pair if name == JSD else head)(20, train=("hidden",)))
+    result = getattr(loss_head, name)(**inputs, backend=backend)
+    with torch.inference_mode():
+        inputs["weight"].mul_(0.5)
+    upstream = {"logprobs": randn(20)} if name == LOGPROBS else {"loss": randn()}
+    assert gradients(result, upstream, inputs)["hidden"].isnan().all()
+
+
+def test_a_low_rank_factor_is_copied(backend):
+    inputs = head(20, train=("hidden",))
+    inputs |= low_rank(inputs, rank=16, train=("low_hidden",))
+    given, upstream = constants_from_inference_mode(inputs), {"logprobs": randn(20)}
+    result = loss_head.linear_logprobs(**keywords(given), backend=backend)
+    with torch.inference_mode():
+        given["low_weight"].mul_(0.5)
+    assert_gradients(gradients(result, upstream, given), expect(LOGPROBS, inputs, upstream)[1], inputs)
 
 
 def test_a_buffer_that_backward_could_not_write_is_refused():

@@ -13,7 +13,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
+from .._common.offloading import is_checkpointed
 from . import checks as check
 from .checks import is_dtensor
 from .linear_call import SeededSamples, new_seed
@@ -52,8 +54,26 @@ def _call_on_shards(function: Callable[..., Any], arguments: dict[str, Any]) -> 
     if local.get("grad_samples") is not None:
         local["grad_samples"] = SeededSamples(local["grad_samples"], layout.shared_seed(new_seed(local["weight"])))
     result = function(**{**local, **layout.split})
+    if not torch.compiler.is_compiling() and not is_checkpointed():
+        _pass_on_writes(layout.shards, result)
     given = [arguments[name] for name in ("labels", "mask", "hidden", "logits") if arguments.get(name) is not None]
     return _distributed(layout, result, arguments) if layout.splits_tokens or is_dtensor(given[0]) else result
+
+
+def _pass_on_writes(shards: list[tuple[Tensor, Tensor]], result: Any) -> None:
+    """Lets autograd refuse a backward after a write to a DTensor, which does not count as a write to its shard."""
+    versions = [(whole, whole._version, local) for whole, local in shards if not whole.is_inference()]
+
+    def before_backward(_: Any) -> None:
+        for whole, version, local in versions:
+            if whole._version != version:
+                torch.autograd.graph.increment_version(local)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            versions.clear()
+
+    for value in vars(result).values():
+        if isinstance(value, Tensor) and value.grad_fn is not None:
+            value.grad_fn.register_prehook(before_backward)
 
 
 def _local(layout: Layout, name: str, value: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._autograd.cast import cast_head
+from .._autograd.eager import is_plain
 from .._common.offloading import is_checkpointed
 from .._common.options import Options, Sharding
 from .._common.records import Inputs
@@ -50,7 +51,7 @@ def linear_call(
     if low_rank is not None:
         left, right = low_rank_operands(low_rank, hidden, weight, head.dtype)
         tensors = {**tensors, "low_hidden": left, "low_weight": right}
-        checked["low_width"] = right.shape[1]
+        checked["low_rank"], checked["low_width"] = low_rank[1].shape[1], right.shape[1]
         checked["low_hidden_grad"] = grad_enabled and low_rank[0].requires_grad
         checked["low_weight_grad"] = grad_enabled and low_rank[1].requires_grad
     options = Options(
@@ -119,7 +120,7 @@ def given_divisor(count: float | Tensor | None, reduction: str, device: torch.de
     check.tensor("num_items_in_batch", count, None, None if count.is_cpu else device)
     if count.numel() != 1:
         raise ValueError(f"num_items_in_batch must hold one number, got shape {list(count.shape)}")
-    if count.is_cpu and not torch.compiler.is_compiling():
+    if count.is_cpu and is_plain([count]):  # A tensor that is traced or fake has no value to read.
         check.not_negative("num_items_in_batch", float(count.detach()))
     count = count.float().reshape(())
     return torch.where(count == 0, 1, count)

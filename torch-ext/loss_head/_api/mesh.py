@@ -39,6 +39,7 @@ class Layout:
         self._split_rows, self._has_all_tokens = None if vocab_dim is None else head.shape[0], is_dtensor(rows)
         token_dims = [dim for dim in range(mesh.ndim) if dim != vocab_dim and _splits_tokens(rows, dim)]
         self.splits_tokens = bool(token_dims)
+        self.shards: list[tuple[Tensor, Tensor]] = []  # These are the caller's DTensors, each with its local view.
 
         def placements(of_vocab: Any, of_tokens: Any = None, of_others: Any = None) -> list[Any]:
             """`of_tokens` defaults to the placement of `rows`, and `of_others` to Replicate."""
@@ -65,8 +66,10 @@ class Layout:
             return value
         _check_mesh(name, value, self._mesh)
         if list(value.placements) != placements:
-            value = value.redistribute(self._mesh, placements)
-        return value.to_local(grad_placements=grad_placements)
+            return value.redistribute(self._mesh, placements).to_local(grad_placements=grad_placements)
+        local = value.to_local(grad_placements=grad_placements)
+        self.shards.append((value, local))
+        return local
 
     def states(self, name: str, value: Any) -> Any:
         return self._shard(name, value, self._tokens, self._states_grad)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from .._common.options import Options
-from .._common.records import Gradients, Inputs, Saved
+from .._common.records import Gradients, Inputs, Outputs, Saved
 from .._engine.groups import wrapper_named
 from .._engine.jsd_plan import unkept_strategy
 from .._engine.plan import Strategy
+from .eager import is_plain
 
 _INPUTS, _FIELDS = len(Inputs._fields), (*Inputs._fields, *Saved._fields)
+_HEADS = "weight", "teacher_weight"
 # Backward has its own copy of the token ids, so the caller may edit those. `save` moves the other fields elsewhere.
 _NOT_SAVED: tuple[str, ...] = (
     "labels",
@@ -33,7 +35,7 @@ def save(ctx: Any, options: Options, inputs: Inputs, saved: Saved) -> None:
     # These stay on `ctx` because saved-tensor hooks may copy tensors. A copy would lose the overwritten flag, and dW
     # would miss the caller's buffer.
     ctx.host_state, ctx.grad_buffer = saved.host_state, inputs.grad_buffer
-    ctx.options, ctx.wrote_logits, ctx.donated = options, False, False
+    ctx.options, ctx.wrote_logits, ctx.donated, ctx.checksums = options, False, False, ()
     if options.sharding.group:  # The options hold only the group's name, which does not keep a wrapper alive.
         ctx.wrapper = wrapper_named(options.sharding.group)
     fields, dropped = dict(zip(_FIELDS, (*inputs, *saved))), _NOT_SAVED
@@ -45,19 +47,40 @@ def save(ctx: Any, options: Options, inputs: Inputs, saved: Saved) -> None:
     fields.update(dict.fromkeys(dropped))
     for name in Inputs._fields:
         if (value := fields[name]) is not None and value.is_inference():
-            fields[name] = _savable(value, is_head=name.endswith("weight"))
+            # Autograd refuses to save a tensor from inference mode, because it could not tell if that were overwritten,
+            # as a teacher's reused output buffer is. So it gets a copy. A head is too large, and gets a checksum.
+            if name in _HEADS:
+                fields[name] = _sharing_memory(value)
+                ctx.checksums += ((name, _checksum(fields[name])),)
+            else:
+                fields[name] = value.clone()
     ctx.save_for_backward(*fields.values())
 
 
-def _savable(value: Tensor, is_head: bool) -> Tensor:
-    """Returns an ordinary tensor for one from inference mode, which autograd refuses to save.
-
-    Autograd could not tell if such a tensor were overwritten, as a teacher's reused output buffer is, so it is copied.
-    A head is too large for that, and shares its memory.
-    """
-    if not is_head:
-        return value.clone()
+def _sharing_memory(value: Tensor) -> Tensor:
+    """Returns an ordinary tensor in the memory of one from inference mode."""
     return value.new_empty(0).set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())  # type: ignore[call-overload]
+
+
+def _checksum(head: Tensor) -> Tensor:
+    """Returns the bits of the sums of the head's rows and columns, which take no copy of it."""
+    # Naming the dtype keeps autocast from widening the head.
+    return torch.cat([head.sum(dim, dtype=head.dtype) for dim in (0, 1)]).view(torch.uint8)
+
+
+def unless_changed(ctx: Any, inputs: Inputs, upstream: Outputs) -> Outputs:
+    """Returns the upstream gradients, if each head from inference mode is as forward saw it.
+
+    Otherwise it raises on the CPU. Elsewhere that would take a sync, so the gradients become NaN.
+    """
+    for name, checksum in ctx.checksums:
+        has_changed = (_checksum(getattr(inputs, name)) != checksum).any()
+        if has_changed.is_cpu and is_plain([has_changed]) and has_changed:
+            raise RuntimeError(f"{name} has been modified by an inplace operation between forward and backward")
+        upstream = Outputs._make(
+            None if grad is None else grad.masked_fill(has_changed, torch.nan) for grad in upstream
+        )
+    return upstream
 
 
 def restore(ctx: Any) -> tuple[Inputs, Saved]:

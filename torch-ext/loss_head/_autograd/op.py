@@ -21,9 +21,10 @@ from .._engine import logits, loop
 from .._engine.backend import run_on
 from .._engine.jsd import JsdScorer
 from .._engine.logprobs import LogprobScorer
+from .._engine.tokens import mark_overwritten, saved_tokens
 from .._ops import add_op_namespace_prefix
-from . import shapes
-from .context import check_backward, donates, restore, save
+from . import flops, shapes
+from .context import check_backward, donates, restore, save, unless_changed
 from .eager import is_plain, records_graph, refuse_tangents
 from .schema import flat_options, flat_results, is_absent, read_arguments, read_results, schema
 
@@ -31,12 +32,20 @@ _GRADIENTS, _OUTPUTS = len(Gradients._fields), len(Outputs._fields)
 _DIFFERENTIABLE = Outputs._fields.index("is_top1")  # The outputs before this one can have a gradient.
 # An op may have 64 arguments at most, so backward's takes only those outputs' gradients.
 _Upstream: Any = collections.namedtuple("Upstream", Outputs._fields[:_DIFFERENTIABLE])  # type: ignore[misc]
+_flop_formulas: dict[Any, Callable[..., int]] = {}
 
 
 def _register(
-    name: str, run: Any, fake: Any, records: list[Any], results: list[Any], tags: Any, mutated: str | None = None
+    name: str,
+    run: Any,
+    fake: Any,
+    count: Any,
+    records: list[Any],
+    results: list[Any],
+    tags: Any,
+    mutated: str | None = None,
 ) -> Any:
-    """`run` and `fake` take the options and `records`. They return `results`, or its one record."""
+    """`run`, `fake` and `count` take the options and `records`. The first two return `results`, or its one record."""
 
     def flat(function: Any, *arguments: Any) -> tuple[Tensor, ...]:
         returned = function(*read_arguments(arguments, records))
@@ -51,13 +60,15 @@ def _register(
         tags=tags,
     )
     torch.library.register_fake(add_op_namespace_prefix(name), functools.partial(flat, fake))
+    _flop_formulas[op._opoverload.overloadpacket] = lambda *arguments, **_: count(*read_arguments(arguments, records))
     return op
 
 
 class Op:
     def __init__(self, name: str, forward: Callable[..., Any], backward: Callable[..., Any], tags: Any = ()) -> None:
         self._engine_forward, self._engine_backward = forward, backward
-        self._forward_op = _register(f"{name}_forward", self._forward, shapes.forward, [Inputs], [Outputs, Saved], tags)
+        forward_op = self._forward, shapes.forward, flops.forward, [Inputs], [Outputs, Saved], tags
+        self._forward_op = _register(f"{name}_forward", *forward_op)
 
         def autograd_backward(ctx: Any, *grads: Tensor | None) -> Any:  # Compiled autograd refuses a method.
             return self._autograd_backward(ctx, *grads)
@@ -65,7 +76,8 @@ class Op:
         self._forward_op.register_autograd(autograd_backward, setup_context=self._setup_context)
         # Backward is two ops, so that the one without a buffer is pure to the compiler. Both may write the saved
         # buffer and the host state without declaring it, since every call gives the gradients of the same forward.
-        backward_op = self._backward, shapes.backward, [Inputs, Saved, _Upstream], [Gradients], tags
+        records = [Inputs, Saved, _Upstream]
+        backward_op = self._registered_backward, shapes.backward, flops.backward, records, [Gradients], tags
         self._backward_op = _register(f"{name}_backward", *backward_op)
         self._backward_into_op = _register(f"{name}_backward_into", *backward_op, mutated="inputs_grad_buffer")
 
@@ -83,6 +95,7 @@ class Op:
     def _run(self, options: Options, inputs: Inputs) -> Outputs:
         refuse_tangents(inputs)
         if not is_plain(inputs):
+            flops.tell_counters(_flop_formulas)
             return read_results(self._forward_op(*inputs, *flat_options(options)), Outputs)
         if not records_graph():
             return self._forward(options, inputs)[0]
@@ -98,6 +111,22 @@ class Op:
     ) -> Gradients:
         backward = functools.partial(self._engine_backward, donated=True) if donated else self._engine_backward
         return run_on(saved.token_stats.device, backward, options, inputs, saved, upstream)
+
+    def _registered_backward(self, options: Options, inputs: Inputs, saved: Saved, upstream: Outputs) -> Gradients:
+        """Also keeps the overwritten flag on the saved buffer's own memory.
+
+        A compiled graph saves the host state as any other tensor, so a saved-tensor hook may give each backward a new
+        copy of it, beside the same buffer.
+        """
+        if saved.saved_buffer is None:
+            return self._backward(options, inputs, saved, upstream)
+        memory: Any = saved.saved_buffer.untyped_storage()
+        if getattr(memory, "loss_head_overwritten", False):
+            mark_overwritten(saved)
+        try:
+            return self._backward(options, inputs, saved, upstream)
+        finally:
+            memory.loss_head_overwritten = saved_tokens(saved).overwritten
 
     def _eager_forward(self, ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
         """Autograd spends time on each argument and result, so it sees only those that can have a gradient."""
@@ -120,12 +149,15 @@ class Op:
             (inputs, saved), options, upstream = restore(ctx), ctx.options, Outputs(*grads[:_OUTPUTS])
             tensors, buffer = (inputs.hidden, inputs.weight, inputs.grad_buffer, *given), inputs.grad_buffer
             refuse_tangents(tensors)
+            if ctx.checksums:
+                upstream = unless_changed(ctx, inputs, upstream)
             # Under `create_graph=True` the registered op runs, so that a second derivative raises instead of being 0.
             if is_plain(tensors) and not records_graph():
                 if buffer is not None:
                     torch.autograd.graph.increment_version(buffer)
                 gradients = self._backward(options, inputs, saved, upstream, donates(ctx))
             else:
+                flops.tell_counters(_flop_formulas)
                 op = self._backward_op if buffer is None else self._backward_into_op
                 gradients = read_results(
                     op(*inputs, *saved, *upstream[:_DIFFERENTIABLE], *flat_options(options)), Gradients
