@@ -53,7 +53,7 @@ def gpu_fault() -> str | None:
 
 def why_no_gpu() -> str | None:
     """Returns torch's own reason if it can use no GPU, such as a driver that is too old or a build without CUDA."""
-    if torch.xpu.is_available():
+    if torch.cuda.is_available() or torch.xpu.is_available():
         return None
     try:
         torch.cuda.init()

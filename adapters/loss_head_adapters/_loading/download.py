@@ -68,7 +68,8 @@ class Download:
 
         def work() -> None:
             with contextlib.suppress(IndexError):  # No call is waiting any more.
-                while call := waiting.popleft():
+                while True:
+                    call = waiting.popleft()
                     try:
                         answers.put(call())
                     except Exception as error:
