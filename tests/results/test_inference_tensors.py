@@ -71,32 +71,23 @@ def test_every_input_without_a_gradient(backend, name, options, train):
     ("name", "key", "options"),
     [
         (LOGPROBS, "weight", {}),
+        (CE, "weight", {}),
         (CE, "weight", {"label_smoothing": 0.1}),
+        (JSD, "weight", {}),
         (JSD, "teacher_weight", {"reduction": "none", "memory_budget": ONE_TILE}),
     ],
 )
-def test_a_head_that_changes_before_backward_gives_no_gradient(backend, name, key, options, change):
-    inputs = (pair if name == JSD else head)(20, train=None if name == JSD else ("hidden",))
+def test_a_head_that_changes_before_backward_gives_no_gradient(backend, monkeypatch, name, key, options, change):
+    inputs = (pair if name == JSD else head)(20, train=None if key == "teacher_weight" else ("hidden",))
     inputs, field = constants_from_inference_mode(inputs), "logprobs" if name == LOGPROBS else "loss"
     loss = getattr(getattr(loss_head, name)(**inputs, **options, backend=backend), field).sum()
     with torch.inference_mode():
         change(inputs[key])
     if DEVICE.type == "cpu":
         with pytest.raises(RuntimeError, match=f"{key} has been modified"):
-            loss.backward()
-    else:
-        assert torch.autograd.grad(loss, inputs["hidden"])[0].isnan().all()
-
-
-@pytest.mark.parametrize("name", [LOGPROBS, CE, JSD])
-def test_without_a_sync_that_gradient_is_nan(backend, monkeypatch, name):
-    monkeypatch.setattr("loss_head._autograd.context.is_plain", lambda _: False)  # The CPU then acts as a GPU does.
-    inputs = constants_from_inference_mode((pair if name == JSD else head)(20, train=("hidden",)))
-    result = getattr(loss_head, name)(**inputs, backend=backend)
-    with torch.inference_mode():
-        inputs["weight"].mul_(0.5)
-    upstream = {"logprobs": randn(20)} if name == LOGPROBS else {"loss": randn()}
-    assert gradients(result, upstream, inputs)["hidden"].isnan().all()
+            loss.backward(retain_graph=True)
+        monkeypatch.setattr("loss_head._autograd.context.is_plain", lambda _: False)  # The CPU now acts as a GPU does.
+    assert torch.autograd.grad(loss, inputs["hidden"])[0].isnan().all()
 
 
 def test_a_low_rank_factor_is_copied(backend):

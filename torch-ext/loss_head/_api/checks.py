@@ -34,7 +34,9 @@ def _is_quantised(kind: type[Tensor]) -> bool:
 
     They share one `__torch_dispatch__`, except NF4. Its wrappers of a plain weight have their own, which takes any op.
     """
-    return kind.__name__ == "NF4Tensor" or getattr(kind.__torch_dispatch__, "__module__", None) == "torchao.utils"
+    if not kind.__module__.startswith("torchao."):
+        return False
+    return kind.__name__ == "NF4Tensor" or kind.__torch_dispatch__.__module__ == "torchao.utils"
 
 
 def _check_type(name: str, value: Any) -> None:
