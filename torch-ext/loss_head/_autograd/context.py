@@ -50,8 +50,8 @@ def save(ctx: Any, options: Options, inputs: Inputs, saved: Saved) -> None:
             # Autograd refuses to save a tensor from inference mode, because it could not tell if that were overwritten,
             # as a teacher's reused output buffer is. So it gets a copy. A head is too large, and gets a checksum.
             if name in _HEADS:
-                fields[name] = _sharing_memory(value)
-                ctx.checksums += ((name, _checksum(fields[name])),)
+                fields[name] = head = _sharing_memory(value)
+                ctx.checksums += ((name, _checksum(head)),)
             else:
                 fields[name] = value.clone()
     ctx.save_for_backward(*fields.values())
