@@ -57,6 +57,15 @@ def run_stock(patch: Patch, why: str, theirs: _Function, /, *args: Any, **kwargs
     return theirs(*args, **kwargs)
 
 
+def with_real_logits(why: str, theirs: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the library's own code, after `made_real(why)` of each stand-in for logits, which declines the call."""
+
+    def real(value: Any) -> Any:
+        return value.made_real(why) if hasattr(type(value), "made_real") else value
+
+    return theirs(*map(real, args), **{name: real(value) for name, value in kwargs.items()})
+
+
 def first_difference(seams: Iterable[Seam]) -> str | None:
     """Says how the installed library differs from these seams in a way that we cannot serve, or returns None."""
     try:
@@ -86,7 +95,7 @@ def _difference(seam: Seam) -> str | None:
 
 def _mentions(code: CodeType, name: str) -> bool:
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return name in code.co_names or any(_mentions(nested, name) for nested in inner)
+    return name in (*code.co_names, *code.co_varnames) or any(_mentions(nested, name) for nested in inner)
 
 
 class _Signature(NamedTuple):
@@ -113,18 +122,24 @@ class _Signature(NamedTuple):
 def _signatures(seam: Seam) -> tuple[_Signature, _Signature]:
     """Returns the parameters of the installed function, and those that our replacement knows."""
     assert seam.ours is not None
-    theirs = stock(getattr(*seam.owner_and_name()))
+    return _compared(stock(getattr(*seam.owner_and_name())), seam.ours, "." in seam.path, seam.further)
+
+
+@functools.lru_cache(maxsize=64)  # Some replacements are fitted again for each micro-batch.
+def _compared(
+    theirs: Any, ours: _Function, is_method: bool, further: tuple[str, ...] | None
+) -> tuple[_Signature, _Signature]:
     # An autograd Function's `ctx`, and the first two arguments of ours, are not the caller's.
     found = _parameters(theirs.forward)[1:] if hasattr(theirs, "forward") else _parameters(theirs)
-    known = _parameters(seam.ours)[2:]
+    known = _parameters(ours)[2:]
     passes_on = tuple(p.kind for p in known[-2:]) == _VARIADIC
     known = known[:-2] if passes_on else known
-    if "." in seam.path and found and known:  # We have other names for a method's `self`.
-        found[0] = found[0].replace(name=known[0].name)
+    if is_method and found and known:  # We have other names for a method's `self`, which `*args` may also hold.
+        found = [known[0], *(found if found[0].kind in _VARIADIC else found[1:])]
     if passes_on:
         names = {p.name for p in known}
         rest = found[max((place + 1 for place, p in enumerate(found) if p.name in names), default=0) :]
-        known += [p for p in rest if seam.further is None or p.name in seam.further]
+        known += [p for p in rest if further is None or p.name in further or p.kind in _VARIADIC]
     return _Signature.of(found), _Signature.of(known)
 
 

@@ -14,6 +14,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ._common.errors import LoadError, describe
 from ._patch import replace
 from ._run import on_import
 from ._run.verl import when_imported
@@ -33,8 +34,16 @@ def _rebuilt(build: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     return build(*args)
 
 
+def _reach_workers(configs: Any) -> None:
+    if not hasattr(configs, "HFModelConfig"):
+        raise LoadError(f"{__name__} does not know this verl, which has no HFModelConfig")
+    replace(configs.HFModelConfig, "__reduce_ex__", _reduced, lambda: True)
+
+
+try:
+    _verl = importlib.import_module("verl")
+except Exception as error:  # verl fails in several ways beside another release of transformers.
+    raise LoadError(f"{__name__} needs verl, which does not import ({describe(error)})") from error
 _request = os.environ.get("LOSS_HEAD_RUN")
-on_import(importlib.import_module("verl"), json.loads(_request)["options"] if _request else {"strict": False})
-when_imported(
-    "verl.workers.config.model", lambda module: replace(module.HFModelConfig, "__reduce_ex__", _reduced, lambda: True)
-)
+on_import(_verl, json.loads(_request)["options"] if _request else {"strict": False})
+when_imported("verl.workers.config.model", _reach_workers)

@@ -290,7 +290,7 @@ def other_signatures(_):
         pass
 
     changed = mock.patch.object(type(model), "_postprocess", without_the_hook)
-    with changed, pytest.raises(LoadError, match=r"differs: GPTModel\._postprocess takes no output_processor"):
+    with changed, pytest.raises(LoadError, match=r"differs: .*GPTModel\._postprocess does not use output_processor"):
         patched()
     with mock.patch("megatron.core.__version__", "0.30.0"), pytest.warns(UserWarning, match="0.30.0 is untested, but"):
         patched().undo()

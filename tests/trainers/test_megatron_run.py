@@ -15,11 +15,11 @@ if importlib.util.find_spec("megatron") is None:
     pytest.skip("Megatron-Core is not installed", allow_module_level=True)
 
 OWN_PATCH = "say(patch_megatron().loaded)"
-# Stands for a later release, whose method takes another parameter.
+# Stands for a later release, whose method needs another argument.
 CHANGE = """
     from megatron.core.models.common.language_module.language_module import LanguageModule
     stock = LanguageModule.compute_language_model_loss
-    LanguageModule.compute_language_model_loss = lambda self, labels, logits, new=None: stock(self, labels, logits)
+    LanguageModule.compute_language_model_loss = lambda self, targets, logits: stock(self, targets, logits)
 """
 
 
@@ -58,4 +58,6 @@ def test_a_refused_release_trains_unpatched_with_one_warning(tmp_path):
     warning, report = run_example(tmp_path, 1, {OWN_PATCH: "", started: started + CHANGE})
     assert "FallbackWarning: loss-head leaves this library unpatched" in warning
     assert report.startswith("loss-head (rank 0): served 0; ")
-    assert report.endswith("compute_language_model_loss takes (labels, logits, new)")
+    assert report.endswith(
+        "compute_language_model_loss takes (model, targets, logits), not (model, labels, logits, return_argmax)"
+    )

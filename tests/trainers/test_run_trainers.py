@@ -131,6 +131,25 @@ def test_an_older_trl_is_served_or_leaves_its_model_to_patch_transformers(tmp_pa
     assert re.fullmatch(f"loss-head: {expected}", "\n".join(lines))
 
 
+def test_a_refused_trl_with_a_fused_head_is_named_and_patch_trl_is_not_advised(tmp_path):
+    code = """
+import trl.trainer.utils
+del trl.trainer.utils._supports_trl_loss_kernel
+warnings.filterwarnings("always", "loss-head")
+tiny.trainer("SFT", tiny.model(), "out", max_steps=1).train()
+
+class FromLogits(trl.SFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(inputs["input_ids"]).logits.square().mean()
+config, data = trl.SFTConfig(**tiny.arguments("out", max_steps=1)), tiny.dataset("completions")
+FromLogits(tiny.model(), config, train_dataset=data, processing_class=tiny.tokenizer()).train()
+"""
+    _, (refusal, idle, report) = run(tmp_path, "--", sys.executable, "program.py", code=code)
+    assert re.search("leaves this library unpatched: patch_trl knows TRL .* differs: .*_supports_trl_loss", refusal)
+    assert "FromLogits: it does not train on the model's own loss, and patch_trl knows TRL" in idle
+    assert not re.search("[Uu]se patch_trl", report)
+
+
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_the_ranks_of_a_launcher_are_patched(tmp_path, launcher):
     code = """

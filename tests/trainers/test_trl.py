@@ -122,6 +122,7 @@ print(patch.loaded.source, patch.loaded.revision, patch.loaded.kernels._module._
 @pytest.mark.parametrize("backend", ["torch"], indirect=True)
 def test_a_uniform_loss_takes_one_pass_when_its_logits_do_not_fit(name, count, gemms, monkeypatch, tmp_path):
     monkeypatch.setattr("loss_head_adapters._loading.loaded.expects_triton", lambda: False)
+    monkeypatch.setattr("trl.kernels.chunked_logprob._use_triton", lambda device: False)  # Or TRL's head would stay.
     student, teacher = tiny.model(), tiny.model(seed=1) if name != "sft" else None
     options = {"data": tiny.dataset("tokens", 4, 300)} if name == "sft" else {"max_completion_length": 200}
     trainer = tiny.trainer(RUNS[name][0], student, tmp_path, teacher=teacher, max_steps=1, **options)

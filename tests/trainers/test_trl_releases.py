@@ -12,8 +12,9 @@ pytest.importorskip("trl")
 BOTH = ["nll", "nll-head-lora", "nll-smoothed", "dft", "gkd"]
 RELEASES = {"0.24.0": [*BOTH, "orpo"], "1.14.1": [*BOTH, "chunked", "chunked-bias", "online-dpo"]}
 CODE = """
-import pytest, tiny, trl, trl_runs
+import pytest, tiny, torch, trl, trl_runs
 from loss_head_adapters import FallbackWarning, _trl, patch_trl
+from stand_in_devices import FIRST, SECOND, StandInDevices
 from trl_runs import CE, LOGPROBS, build, serving, train
 
 assert trl.__version__ == version and _trl.release_fault() is None
@@ -41,6 +42,16 @@ if "chunked" in names:  # TRL refuses LoRA on the head here, but takes it with t
         tiny.assert_same_training(train(build("nll-head-lora", ".", loss_type="chunked_nll")), expected)
     with pytest.raises(ValueError, match="is not supported when `lm_head` is wrapped"):
         build("nll-head-lora", ".", loss_type="chunked_nll")
+
+    # Under a `device_map` the head may be on another device than the hidden states, the labels and their count.
+    chunked = sys.modules["trl.trainer.sft_trainer"]
+    tensors = torch.randn(2, 5, 8), torch.randn(30, 8), torch.randint(30, (2, 5)), torch.tensor(9)
+    expected = chunked._chunked_cross_entropy_loss(*tensors[:2], 4, tensors[2], None, tensors[3])
+    with patch_trl(warm_up=False), StandInDevices():
+        hidden, weight, labels, count = map(torch.Tensor.to, tensors, (FIRST, SECOND, FIRST, FIRST))
+        results = chunked._chunked_cross_entropy_loss(hidden, weight, 4, labels, None, count)
+        assert {result.device for result in results} == {FIRST}
+    assert [float(result) for result in results] == pytest.approx([float(value) for value in expected], rel=1e-5)
 print("done")
 """
 

@@ -1,8 +1,11 @@
 """`patch_verl` against verl's stock FSDP engine, on four ranks. Only the ranks import verl."""
 
 import contextlib
+import functools
 import importlib.util
+import re
 import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +13,10 @@ import numpy
 import pytest
 import torch
 
+import processes
+from fallen_back import WHY_SLOWER, triton_has_failed
 from loss_head_adapters import LoadError, patch_verl
+from next_release import WHY, add_parameter
 from ranks import RANKS
 
 if importlib.util.find_spec("verl") is None:
@@ -355,10 +361,91 @@ def other_releases(verl, folder):
 
 def test_a_release_that_differs_is_refused(run):
     step, outputs = run(listed, generator=other_releases)
-    assert "forward_step takes (self, batch, loss_function), not" in step
+    assert "forward_step takes (engine, batch, loss_function), not" in step
     assert (
-        "prepare_model_outputs takes (self, output, output_args, micro_batch, logits_processor_func, more)" in outputs
+        "prepare_model_outputs takes (engine, output, output_args, micro_batch, logits_processor_func, more)" in outputs
     )
+
+
+def new_parameter(verl, folder, method):
+    """A stock step, then a patched one that leaves the new parameter at its default, and one that sets it."""
+    engine_class = importlib.import_module("verl.workers.engine").FSDPEngineWithLMHead
+    with pytest.MonkeyPatch.context() as edits, verl.built(folder) as engine:
+        add_parameter(edits, engine_class, method)
+        data, counts = verl.batch(engine), []
+        expected = verl.step(engine, data, verl.smooth_loss)
+        for sharpness in (1.0, 2.0):
+            with verl.warned() as (patch, messages), passing(engine, method, sharpness):
+                verl.assert_same_step(verl.step(engine, data, verl.smooth_loss), expected)
+            counts.append((list(patch.stats.declined.values()), len(messages)))
+            assert patch.stats.served == 4 or sharpness != 1
+    return counts, messages[0]
+
+
+@contextlib.contextmanager
+def passing(engine, method, sharpness):
+    """Makes verl's own code pass the new parameter to the method, whatever stands in its place by then."""
+
+    class Passing(type(engine)):
+        def __getattribute__(self, name):
+            value = super().__getattribute__(name)
+            is_verls_call = name == method and sys._getframe(1).f_globals["__name__"].startswith("verl.")
+            return functools.partial(value, sharpness=sharpness) if is_verls_call else value
+
+    engine.__class__ = Passing
+    try:
+        yield
+    finally:
+        engine.__class__ = Passing.__base__
+
+
+@pytest.mark.parametrize("method", ["forward_step", "prepare_model_inputs", "prepare_model_outputs"])
+def test_a_new_parameter_declines_only_the_steps_that_set_it(run, method):
+    counts, message = run(new_parameter, method=method)
+    assert counts == [([], 0), ([4], 1)]
+    assert re.search(WHY, message)
+
+
+def on_the_torch_backend(verl, folder, family, kernels):
+    """Without Liger installed, verl runs its torch head under that name. One rank's Triton has failed."""
+    fused = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
+    with verl.built(folder, family, tied=True, strategy="fsdp") as engine:
+        expected = verl.step(engine, verl.batch(engine), verl.smooth_loss)
+    with verl.built(folder, family, tied=True, strategy="fsdp", model=fused) as engine:
+        engine.module.module._verl_fused_kernels_backend = kernels
+        with triton_has_failed(torch.distributed.get_rank() == 1), verl.warned() as (patch, messages):
+            verl.assert_same_step(verl.step(engine, verl.batch(engine), verl.smooth_loss), expected)
+    return patch.stats.served, [WHY_SLOWER in message for message in messages]
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels", "expected"),
+    [("llama", "liger", (1, [True])), ("llama", "torch", (4, [])), ("gemma2", "liger", (4, []))],
+)
+def test_the_torch_backend_leaves_verls_kernels_the_heads_that_they_get_right(run, family, kernels, expected):
+    assert run(on_the_torch_backend, family=family, kernels=kernels) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("raise RuntimeError('no such transformers')", "needs verl, which does not import"),
+        ("__version__ = '0.3'", "does not know this verl, which has no workers.engine.base"),
+    ],
+)
+def test_a_verl_that_is_not_served_gets_a_load_error(source, message, tmp_path):
+    (tmp_path / "verl").mkdir()
+    (tmp_path / "verl/__init__.py").write_text(source)
+    code = f"""
+sys.path.insert(0, {str(tmp_path)!r})
+import os, loss_head_adapters, pytest
+os.environ["LOSS_HEAD_RUN"] = '{{"options": {{"strict": true}}}}'
+with pytest.raises(loss_head_adapters.LoadError):
+    loss_head_adapters.patch_verl()
+with pytest.raises(loss_head_adapters.LoadError, match={message!r}):
+    import loss_head_adapters.verl
+"""
+    processes.run(code, tmp_path)
 
 
 def without_megatron(verl, folder):

@@ -1,5 +1,7 @@
 """verl's Megatron engine on four CPU ranks, stock and patched. Functions that take a group run on each rank."""
 
+import contextlib
+import functools
 import importlib.util
 from unittest import mock
 
@@ -9,8 +11,10 @@ import torch
 import megatron_layouts as layouts
 import megatron_models as models
 import verl_megatron as verl
+from fallen_back import WHY_SLOWER, triton_has_failed
 from harness import BF16, FP32, relative_error
 from loss_head_adapters import FallbackWarning, LoadError, patch_verl
+from next_release import WHY, add_parameter
 from ranks import on_the_cpu
 
 if any(importlib.util.find_spec(name) is None for name in ("verl", "megatron")):
@@ -137,6 +141,62 @@ def declined(_):
 
 def test_what_cannot_be_served_is_declined_by_name(cpu_ranks):
     cpu_ranks.run(4, declined)
+
+
+def new_parameter(_, name):
+    verl.start()
+    losses = importlib.import_module("verl.trainer.distillation.megatron.losses")
+    with layouts.layout(**TENSOR) as sizes, pytest.MonkeyPatch.context() as edits:
+        engine, loss, counts = verl.engine(sizes), verl.loss_function(distils=True), []
+        owner = losses if name == "_VocabParallelKLDivergence" else type(engine)
+        stock = verl.step(engine, verl.batch(**EVERYTHING), loss)
+        add_parameter(edits, owner, name)
+        for sharpness in (1.0, 2.0):
+            report = contextlib.nullcontext() if sharpness == 1 else pytest.warns(FallbackWarning, match=WHY)
+            with patched() as patch, pytest.MonkeyPatch.context() as caller, report:
+                if owner is losses:
+                    apply = getattr(owner, name).apply
+                    caller.setattr(getattr(owner, name), "apply", lambda *args, f=apply, s=sharpness: f(*args, s))
+                else:  # This runs inside the patch's own `forward_step`, as verl's code would.
+                    caller.setattr(engine_module(), "partial", passing(name, sharpness))
+                ours = verl.step(engine, verl.batch(**EVERYTHING), loss)
+            assert_same(ours, stock)
+            counts.append((ours[2], sum(patch.stats.declined.values())))
+    return counts
+
+
+def engine_module():
+    return importlib.import_module("verl.workers.engine.megatron.transformer_impl")
+
+
+def passing(name, sharpness):
+    """verl binds the arguments of its methods with `partial`, and this one adds the new parameter."""
+
+    def partial(function, *args, **kwargs):
+        more = {"sharpness": sharpness} if getattr(function, "__name__", None) == name else {}
+        return functools.partial(function, *args, **kwargs, **more)
+
+    return partial
+
+
+@pytest.mark.parametrize("name", ["forward_step", "_lm_head_logits_processor", "_VocabParallelKLDivergence"])
+def test_only_a_call_that_sets_a_new_parameter_makes_logits(cpu_ranks, name):
+    assert cpu_ranks.run(4, new_parameter, name) == [[(0, 0), (2, 2)]] * 4
+
+
+def on_the_torch_backend(_):
+    """verl's own fused head needs a GPU, so only `strict=True` can show that it would have run."""
+    verl.start()
+    with layouts.layout(**TENSOR) as sizes, triton_has_failed(), patched(strict=True) as patch:
+        engine = verl.engine(sizes, fused=True)
+        engine.infer_batch(verl.batch(calculate_sum_pi_squared=True))  # verl's fused head refuses this.
+        with pytest.raises(LoadError, match=WHY_SLOWER):
+            engine.infer_batch(verl.batch())
+    return patch.stats.served
+
+
+def test_the_torch_backend_leaves_verls_triton_head_in_place(cpu_ranks):
+    assert cpu_ranks.run(4, on_the_torch_backend) == [2] * 4
 
 
 def hooked(_):

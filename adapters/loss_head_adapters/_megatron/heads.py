@@ -1,4 +1,4 @@
-"""Computes Megatron's per-token loss, `[batch, sequence]` in FP32, from hidden states or from logits."""
+"""Computes Megatron's per-token loss, `[batch, sequence]` in FP32, from hidden states."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from .._compiling import CallCounter, eager_unless_fullgraph
 from .._loading.loaded import Loaded
 from .._patch import Patch, Stats, shadowed
 from . import idle
-from .rules import head_faults, is_inference, loss_faults, refuse, weight_faults
+from .rules import head_faults, loss_faults, refuse, weight_faults
 
 # Megatron has no ignore index. Its datasets mark tokens with -1 or -100, and mask their losses afterwards.
-_IGNORED = -1
+IGNORED = -1
 _WITHOUT_FUSION = "keep the logits: patch_megatron(fused_linear_cross_entropy=False), and no output_processor"
-_WITHOUT_US = "keep Megatron's own loss"
+WITHOUT_US = "keep Megatron's own loss"
 
 
 def losses(logprobs: Tensor) -> Tensor:
@@ -25,13 +25,13 @@ def losses(logprobs: Tensor) -> Tensor:
 
 
 def sequence_first(labels: Tensor) -> Tensor:
-    return labels.transpose(0, 1).clamp_min(_IGNORED)
+    return labels.transpose(0, 1).clamp_min(IGNORED)
 
 
 def refuse_faults(layer: Any, loss: Any, scale: Any) -> None:
     """Raises if the fused head cannot replace this output layer and these two methods of its model."""
     refuse(head_faults(layer, loss, scale), _WITHOUT_FUSION)
-    refuse(loss_faults(loss.__self__, loss.__func__), _WITHOUT_US)
+    refuse(loss_faults(loss.__self__, loss.__func__), WITHOUT_US)
 
 
 class _AddedToMainGrad(torch.autograd.Function):
@@ -65,7 +65,7 @@ class FusedHead:
     """
 
     def __init__(self, patch: Patch, remedy: str, *, skip_ignored: bool, default_budget: float | None) -> None:
-        self._patch, self._count, self.remedy = patch, CallCounter(patch), remedy
+        self._patch, self.count, self.remedy = patch, CallCounter(patch), remedy
         self._skip_ignored, self._default_budget = skip_ignored, default_budget
 
     def scores(
@@ -89,9 +89,9 @@ class FusedHead:
             buffer = weight.main_grad if weight.main_grad.dtype == torch.float32 else None
             weight = _AddedToMainGrad.apply(weight)
         scores = self._patch.loaded.kernels.linear_logprobs(
-            *(hidden, weight, self._count.served(labels)),
+            *(hidden, weight, self.count.served(labels)),
             bias=bias,
-            ignore_index=_IGNORED,
+            ignore_index=IGNORED,
             memory_budget=self._default_budget if budget is None else budget,
             grad_samples=self._patch._grad_samples,
             skip_ignored=self._skip_ignored,
@@ -100,7 +100,7 @@ class FusedHead:
             weight_grad=buffer,
             **options,
         )
-        self._count.await_gradient(scores.logprobs, scores.entropy, scores.id_logprobs)
+        self.count.await_gradient(scores.logprobs, scores.entropy, scores.id_logprobs)
         return scores
 
 
@@ -151,30 +151,3 @@ class OutputProcessor:
         labels = sequence_first(labels)
         scores = self._head.scores(output_layer, hidden_states, output_weight, labels, outputs=(), logit_scale=scale)
         return losses(scores["logprobs"])
-
-
-def loss_from_logits(
-    patch: Patch,
-    count: CallCounter,
-    theirs: Any,
-    model: Any,
-    labels: Tensor,
-    logits: Tensor,
-    return_argmax: bool = False,
-) -> Any:
-    """Replaces `compute_language_model_loss`. Under `return_argmax` the argmax is None, which Megatron allows."""
-    if is_inference():
-        count.declined("the loss from logits is for inference", warn=False)
-        return theirs(model, labels, logits, **({"return_argmax": True} if return_argmax else {}))
-    refuse(loss_faults(model, theirs), _WITHOUT_US)
-    # Under `parallel_output=False` or `runtime_gather_output`, every rank has all the columns.
-    whole = getattr(getattr(model, "output_layer", None), "output_size", getattr(model, "vocab_size", None))
-    scores = patch.loaded.kernels.token_logprobs(
-        *(logits, count.served(sequence_first(labels))),
-        outputs=(),
-        inplace_backward=True,
-        ignore_index=_IGNORED,
-        vocab_group=None if logits.shape[-1] == whole else model.tp_group,
-    )
-    count.await_gradient(scores.logprobs)
-    return (losses(scores.logprobs), None) if return_argmax else losses(scores.logprobs)

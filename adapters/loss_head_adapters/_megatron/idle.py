@@ -72,6 +72,11 @@ class IdleCheck:
         if why_stock is not None:
             self._count.declined(why_stock, warn=warn)
 
+    def run_stock(self, why: str, theirs: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Declines a call with a warning, which also explains the step, and runs Megatron's own code."""
+        self.reached(model, why, warn=True)
+        return theirs(model, *args, **kwargs)
+
     def _after_step(self, *_: Any) -> None:
         if self is not _checks[-1]:  # The latest patch is the one in effect.
             self._begin_step()

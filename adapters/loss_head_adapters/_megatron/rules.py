@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import inspect
 import sys
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._common.compiler import constant_result
@@ -15,10 +18,17 @@ from .._common.errors import LoadError
 from .._common.operands import hooks_on_outputs, operand_fault
 from .._patch import module_of, stock
 
+LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 # Hooks from these packages only gather and release parameters. They do not read the layer's output.
 _SHARDERS = ("megatron.core.distributed", "megatron_fsdp", "torch.distributed.fsdp")
+_LOSSES = {
+    "unfused_cross_entropy": "unfused",
+    "vocab_parallel_cross_entropy": "unfused",
+    "fused_vocab_parallel_cross_entropy": "native",
+    "te_cross_entropy": "te",
+}
 
-# The functions below use import statements, which the compiler can trace, and not importlib.
+# The functions below that the compiler traces use import statements, because it cannot trace importlib.
 
 
 def language_module() -> Any:
@@ -92,6 +102,44 @@ def loss_faults(model: Any, method: Any) -> Iterator[str]:
         yield f"a vocab_parallel_cross_entropy that has been replaced, by {loss!r}"
 
 
+def _stock_loss(model: Any) -> str:
+    """Names the model's cross entropy as `cross_entropy_fusion_impl` does, or returns "unfused" or "other"."""
+    loss, config = getattr(model, "vocab_parallel_cross_entropy", None), model.config
+    if loss is None:
+        return config.cross_entropy_fusion_impl if config.cross_entropy_loss_fusion else "unfused"
+    while isinstance(loss, functools.partial):
+        if loss.keywords.get("overwrite_input") is False:
+            return "other"
+        loss = loss.func
+    return _LOSSES.get(getattr(loss, "__name__", ""), "other")
+
+
+def has_fused_loss(model: Any) -> bool:
+    return _stock_loss(model) != "unfused"
+
+
+def overwrites_logits(model: Any, logits: Tensor) -> bool:
+    """Returns whether Megatron's own loss would overwrite these logits, which ours may then do too.
+
+    The unfused and the native loss work in place on `logits.float()`, which copies 16-bit logits. Liger's only reads.
+    """
+    loss = _stock_loss(model)
+    return _te_overwrites() if loss == "te" else loss in ("unfused", "native") and logits.dtype == torch.float32
+
+
+@constant_result
+def _te_overwrites() -> bool:
+    """Transformer Engine always did, until it made that an option. Megatron turns the option on from 0.20."""
+    names = vars(importlib.import_module("megatron.core.extensions.transformer_engine"))
+    has_option = _takes_overwrite_input(names.get("parallel_cross_entropy"))
+    return not has_option or _takes_overwrite_input(names.get("te_parallel_cross_entropy"))
+
+
+@functools.cache
+def _takes_overwrite_input(function: Any) -> bool:
+    return function is not None and "overwrite_input" in inspect.signature(function).parameters
+
+
 def head_faults(layer: Any, loss: Any, scale: Any) -> Iterator[str]:
     """Yields the reasons why the kernels cannot replace the output layer. `loss` and `scale` are model methods."""
     from megatron.core.tensor_parallel import ColumnParallelLinear
@@ -153,5 +201,5 @@ def weight_faults(layer: Any, hidden: Tensor | None, weight: Tensor, bias: Tenso
 
 
 def is_deferred(model: Any) -> bool:
-    """Returns whether the model is inside `deferred_head`. A module keeps its real layers in another dict."""
+    """Returns whether the model is inside `DeferredHead.on`. A module keeps its real layers in another dict."""
     return vars(model).get("output_layer") is not None

@@ -22,6 +22,9 @@ def hook_models(module: Any, patcher: Patcher) -> None:
             _patch(patcher)
         return theirs(*args, **kwargs)
 
+    if not hasattr(module, "LanguageModule"):
+        patcher.refused("patch_megatron does not know the models of this Megatron-Core", has_substitute=False)
+        return
     for method in ("__init__", "_call_impl"):
         replace(module.LanguageModule, method, patched, lambda: True)
 

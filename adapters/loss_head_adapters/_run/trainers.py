@@ -49,12 +49,7 @@ def hook_runs(module: Any, patcher: Patcher) -> None:
 
 def _patch_trl(patcher: Patcher, trainer_class: type) -> bool:
     """Returns whether `patch_trl` serves this class, and if so makes sure that it is on."""
-    if not _idle.trl_bases(trainer_class):
-        return False
-    if (fault := _trl_fault()) is not None:
-        patcher.refused(fault, has_substitute=True)
-        return False
-    if not _trl.serves(trainer_class):
+    if not _idle.trl_bases(trainer_class) or _trl_fault() is not None or not _trl.serves(trainer_class):
         return False
     patcher.ensure(_trl.patch_trl, [patch for patch in _idle._watched if not isinstance(patch, ModelPatch)])
     return True
@@ -65,9 +60,26 @@ def _patch_trainer(patcher: Patcher, trainer: Any) -> None:
         return
     if (model := language_model(trainer.model)) is None:
         return  # A classifier or a reward model has no logits to save.
+    if (fault := _trl_fault() if _idle.is_from_trl(trainer) else None) is not None:
+        # TRL's fused head bypasses the model's own loss, and only that can `patch_transformers` serve.
+        has_substitute = not _trl.has_fused_head() or _may_take_the_models_loss(trainer)
+        patcher.refused(fault, has_substitute=has_substitute)
+        if not has_substitute:
+            return
     present = [patch for patch in _idle._watched if is_patched(model, patch)]
     # The program was not written for this patch, so any of its callbacks or later calls may read the logits.
     patcher.ensure(patch_transformers, present, model, logits="on_demand")
+    for patch, explain in list(_idle._watched.items()) if fault is not None else ():
+        if is_patched(model, patch) and patch not in present:
+            _idle._watched[patch] = functools.partial(_without_patch_trl, explain)
+
+
+def _without_patch_trl(explain: _idle.Explain, patch: Any, trainer: Any) -> str | None:
+    """Keeps the idle check from advising `patch_trl`, which refuses the installed release."""
+    cause = explain(patch, trainer)
+    if cause is not None and "patch_trl" in cause:
+        return f"it does not train on the model's own loss, and {_trl_fault()}"
+    return cause
 
 
 def _may_take_the_models_loss(trainer: Any) -> bool:

@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from .. import _verl
@@ -22,6 +23,9 @@ _fault = functools.cache(_verl.release_fault)
 @functools.cache  # A worker may come here both through the command and through `MODULE`.
 def hook_engines(module: Any, patcher: Patcher) -> None:
     """Waits for the program to import the engines. That takes seconds, and most of verl's processes have no engine."""
+    if not Path(module.__file__).parent.joinpath("workers/engine/base.py").is_file():
+        patcher.refused("patch_verl does not know this verl, which has no workers.engine.base", has_substitute=False)
+        return
     when_imported("verl.workers.engine.base", functools.partial(_hook, patcher))
     if (request := os.environ.get("LOSS_HEAD_RUN")) is not None:
         replace(importlib.import_module("ray"), "init", functools.partial(_init_ray, request), lambda: True)

@@ -1,5 +1,5 @@
 """Puts the kernels into TRL's trainers."""
 
-from .patch import patch_trl, release_fault, served_trainers, serves
+from .patch import has_fused_head, patch_trl, release_fault, served_trainers, serves
 
-__all__ = ["patch_trl", "release_fault", "served_trainers", "serves"]
+__all__ = ["has_fused_head", "patch_trl", "release_fault", "served_trainers", "serves"]

@@ -9,10 +9,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._common.operands import Modes, operand_fault, transform_fault
+from .._common.slow_backend import SLOWER, SlowBackend
 from .._compiling import CallCounter, needs_whole_graph
 from .._patch import Patch
 from .._transformers.head_operands import Operands, kept_gathered
@@ -37,7 +39,8 @@ _is_declined = contextvars.ContextVar("is_declined", default=False)
 class Heads:
     def __init__(self, patch: Patch) -> None:
         self._patch, self._kernels, self._gather = patch, patch.loaded.kernels, _gathering_context()
-        self._count = CallCounter(patch)
+        self._count, self._slow = CallCounter(patch), SlowBackend()
+        self._trl_kernels = sys.modules.get("trl.kernels.chunked_logprob")  # TRL has no Triton head before 1.15.
 
     def run_stock(self, why: str, theirs: _Stock, /, *args: Any, **kwargs: Any) -> Any:
         """Declines a call that sets a parameter which we do not know."""
@@ -133,7 +136,7 @@ class Heads:
         logit_scale: float = 1.0,
         final_logit_softcapping: float | None = None,
         lm_head_bias: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         """Replaces `chunked_nll` of TRL 1.4 to 1.14. Returns the loss, two sums for metrics, and the token count."""
         hidden, softcap = hidden_states, final_logit_softcapping
         # Without labels, TRL raises its own error.
@@ -145,9 +148,10 @@ class Heads:
         if shift_labels is None:
             assert labels is not None
             hidden, shift_labels = hidden[..., :-1, :], labels[..., 1:]
-        if isinstance(num_items_in_batch, Tensor):
-            num_items_in_batch = num_items_in_batch.to(hidden.device)
         head = self._whole_head(hidden, lm_head_weight, lm_head_bias)
+        head = head._replace(hidden=head.hidden.to(head.weight.device))  # Later releases of TRL do this themselves.
+        if isinstance(num_items_in_batch, Tensor):
+            num_items_in_batch = num_items_in_batch.to(head.hidden.device)
         result = self._kernels.linear_cross_entropy(
             *(head.hidden, head.weight, self._count.served(shift_labels.to(head.hidden.device))),
             **head.keywords(),
@@ -157,7 +161,8 @@ class Heads:
         )
         self._count.await_gradient(result.loss)
         scores = result.per_token
-        return result.loss, scores.is_top1.sum().float(), scores.entropy.sum(), result.num_tokens
+        results = result.loss, scores.is_top1.sum().float(), scores.entropy.sum(), result.num_tokens
+        return tuple(value.to(hidden.device) for value in results)
 
     def from_logits(
         self, theirs: _Stock, logits: Tensor, index: Tensor, temperature: float = 1.0, row_mask: Tensor | None = None
@@ -224,7 +229,7 @@ class Heads:
         tensors = [hidden[0], weights[0], biases[0], hidden[1], weights[1], biases[1]]
         numbers = [temperature, scales[0], softcaps[0], scales[1], softcaps[1]]
         # TRL's own loss goes on to call `divergence`, which declines the call, so that it is counted once.
-        if _fault(tensors, numbers):
+        if _fault(tensors, numbers) or self._is_slower(tensors):
             counted = completion_mask, beta, num_items_in_batch
             return theirs(*hidden, *weights, *counted, *biases, *scales, *softcaps, temperature, vocab_size)
         if isinstance(num_items_in_batch, Tensor):
@@ -250,10 +255,20 @@ class Heads:
     def _declines(self, tensors: list[Any], numbers: list[Any]) -> bool:
         if _is_inside_declined_call():
             return True
-        fault = _fault(tensors, numbers)
+        fault = _fault(tensors, numbers) or (SLOWER if self._is_slower(tensors) else None)
         if fault is not None:
             self._count.declined(fault, warn=True)
         return fault is not None
+
+    def _is_slower(self, tensors: list[Any]) -> bool:
+        """Returns whether TRL's Triton kernels would take this call, where ours cannot. They take no adapted head."""
+        if self._trl_kernels is None or not self._trl_kernels._use_triton(tensors[0].device):
+            return False
+        if any(isinstance(tensor, AdaptedWeight) for tensor in tensors):
+            return False
+        # Under ZeRO-3 TRL's backward gathers the head and ours does not, so there all ranks must choose alike.
+        is_sharded = any(hasattr(tensor, "ds_id") for tensor in tensors)
+        return self._slow.applies(self._patch.loaded.backend, dist.group.WORLD if is_sharded else None)
 
     def _whole_head(self, hidden: Tensor, weight: Any, bias: Any) -> Operands:
         """Returns the operands in the dtype that TRL would use. A sharded head stays gathered until backward ends."""

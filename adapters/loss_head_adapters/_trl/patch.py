@@ -5,6 +5,7 @@ These functions import the rest of this folder late, because that imports torch'
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from .._common.errors import LoadError, warn_at_caller
@@ -50,6 +51,13 @@ def release_fault() -> str | None:
     except LoadError as error:
         return str(error).removesuffix(". Nothing was patched")
     return None
+
+
+def has_fused_head() -> bool:
+    """Returns whether the installed TRL's trainers have a head of their own, in a release that we refuse too."""
+    from .releases import _numbers
+
+    return _numbers(getattr(sys.modules["trl"], "__version__", "")) >= (1, 15)
 
 
 def serves(trainer_class: type) -> bool:

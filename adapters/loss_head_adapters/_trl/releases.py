@@ -24,6 +24,7 @@ _FUSED_HEAD = (
     Seam(_UTILS, "_fused_logprob_entropy", Heads.from_logits, "selective_log_softmax"),
     Seam(_UTILS, "_supports_trl_loss_kernel", Heads.takes_logits),
     Seam(_UTILS, "maybe_gather_lm_head_ctx", None),
+    Seam("trl.kernels.chunked_logprob", "_use_triton", None),
     Seam(_SFT, "SFTTrainer.compute_loss", Heads.sft_loss),
     Seam(_GRPO, "GRPOTrainer.compute_loss", Heads.grpo_loss),
     Seam(_DISTILLATION, "ChunkedDivergenceFunction", Heads.divergence, optional=_FROM_1_21),

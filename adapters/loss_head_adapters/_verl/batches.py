@@ -28,6 +28,12 @@ def batch_fault(batch: Any) -> str | None:
     return None
 
 
+def suits_verls_fused_head(batch: Any) -> bool:
+    """Returns whether verl's own fused heads give all that this batch asks for."""
+    needs_logits = setting(batch, "calculate_sum_pi_squared") or setting(batch, "distillation_use_topk")
+    return not needs_logits and not isinstance(batch["temperature"], Tensor)
+
+
 def score_options(patch: Patch, entropy: bool, sum_pi_squared: bool) -> dict[str, Any]:
     """Returns the keywords of `linear_logprobs` for the scores that verl asks for."""
     wanted = {"entropy": entropy, "log_sum_sq_probs": sum_pi_squared}

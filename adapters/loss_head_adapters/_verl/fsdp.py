@@ -3,21 +3,42 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
 
+import torch.distributed as dist
+
+from .._common.slow_backend import SLOWER, SlowBackend
 from .._patch import Patch, shadowed
 from .._seams import Seam
 from .._transformers.head_module import HeadModule
 from .._transformers.models import language_model
 from .._transformers.stand_ins import wrapper_fault
 from . import idle, student_logits
-from .batches import batch_fault, is_written_in
+from .batches import batch_fault, is_written_in, setting, suits_verls_fused_head
 from .micro_batch import MicroBatch
 from .own_forward import own_forward
 
 _MODULE, _ENGINE = "verl.workers.engine.fsdp.transformer_impl", "FSDPEngineWithLMHead"
 _FORWARD_IS_LOST = "use_fused_kernels has replaced the model's own forward. Turn that setting off"
+_KERNELS = ("triton", "liger")  # verl's third fused head, "torch", is made of torch's ops, as our torch backend is.
+
+
+class _Seen:
+    """What a patch has learned from the earlier micro-batches of one engine."""
+
+    def __init__(self) -> None:
+        self.slow_backend, self.has_plain_head = SlowBackend(), False
+        self.fault: str | None = None
+
+
+class _UnknownParameter(Exception):
+    """Ends a served step, in which verl has called one of the engine's methods with a parameter that is new to us."""
+
+
+_seen: weakref.WeakKeyDictionary[Patch, weakref.WeakKeyDictionary[Any, _Seen]] = weakref.WeakKeyDictionary()
 
 
 def _forward_step(
@@ -28,20 +49,56 @@ def _forward_step(
 
     if patch is not idle.patches[-1] or not idle.has_head(engine):
         return step()
-    model = language_model(engine.module)
-    fault = _engine_fault(patch, engine, model) or batch_fault(micro_batch)
+    model, engines = language_model(engine.module), _seen.setdefault(patch, weakref.WeakKeyDictionary())
+    seen = engines.get(engine) or engines.setdefault(engine, _Seen())
+    fault = seen.fault or _engine_fault(patch, engine, model) or batch_fault(micro_batch)
+    if fault is None and _is_slower(patch, model, micro_batch, seen):
+        fault = SLOWER
     if fault is not None or (forward := own_forward(model)) is None:
         patch._decline(fault or _FORWARD_IS_LOST)
         return step()
     ours = MicroBatch(patch, model, forward)
-    with (
-        shadowed(engine, "prepare_model_inputs", functools.partial(ours.inputs, engine.prepare_model_inputs, engine)),
-        shadowed(model, "forward", ours.forward),
-        shadowed(
-            engine, "prepare_model_outputs", functools.partial(ours.outputs, engine.prepare_model_outputs, engine)
-        ),
-    ):
-        return step()
+    try:
+        with (
+            _served(engine, _INPUTS, ours.inputs),
+            shadowed(model, "forward", ours.forward),
+            _served(engine, _OUTPUTS, ours.outputs),
+        ):
+            result = step()
+    except _UnknownParameter as error:
+        # The forward may have run without logits, so the step starts again. Later ones are spared that second forward.
+        seen.fault = str(error)
+    else:
+        seen.has_plain_head = ours.has_plain_head
+        return result
+    patch._decline(seen.fault)
+    return step()
+
+
+def _served(engine: Any, seam: Seam, ours: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replaces a method of this engine, which may be a subclass's, for the length of the block."""
+    name = seam.path.rpartition(".")[2]
+    method = getattr(engine, name)
+
+    def theirs(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    return shadowed(engine, name, functools.partial(seam.fitted(ours, _give_up), theirs, engine))
+
+
+def _give_up(why: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise _UnknownParameter(why)
+
+
+def _is_slower(patch: Patch, model: Any, batch: Any, seen: _Seen) -> bool:
+    """Returns whether verl's Triton or Liger head would serve this batch faster, and give the same result.
+
+    Those heads leave out a scale, a softcap, a bias and LoRA. Only a served forward shows that a model has none.
+    """
+    is_fused = setting(batch, "use_fused_kernels") and getattr(model, "_verl_fused_kernels_backend", None) in _KERNELS
+    if not (is_fused and seen.has_plain_head and suits_verls_fused_head(batch)):
+        return False
+    return seen.slow_backend.applies(patch.loaded.backend, dist.group.WORLD)
 
 
 def _engine_fault(patch: Patch, engine: Any, model: Any) -> str | None:
@@ -61,7 +118,6 @@ SEAMS = (
     *student_logits.SEAMS,
 )
 # Each micro-batch replaces these two for its own length.
-CHECKED_SEAMS = (
-    Seam(_MODULE, f"{_ENGINE}.prepare_model_inputs", MicroBatch.inputs),
-    Seam(_MODULE, f"{_ENGINE}.prepare_model_outputs", MicroBatch.outputs, uses=("_gather_and_unpad_packed",)),
-)
+_INPUTS = Seam(_MODULE, f"{_ENGINE}.prepare_model_inputs", MicroBatch.inputs)
+_OUTPUTS = Seam(_MODULE, f"{_ENGINE}.prepare_model_outputs", MicroBatch.outputs, uses=("_gather_and_unpad_packed",))
+CHECKED_SEAMS = _INPUTS, _OUTPUTS

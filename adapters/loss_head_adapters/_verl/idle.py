@@ -38,6 +38,15 @@ def _watched(patch: Patch, engine: Any, run: Callable[[], Any], *, trains: bool)
     return result
 
 
+def run_stock_step(
+    patch: Patch, why: str, theirs: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs verl's own `forward_step`, and declines it if this patch would have served it."""
+    if patch is patches[-1] and has_head(engine):
+        patch._decline(why)
+    return theirs(engine, *args, **kwargs)
+
+
 def has_head(engine: Any) -> bool:
     """A critic has no logits to save, and an earlier stage of Megatron's pipeline has no head."""
     # verl's base class promises neither attribute, and a plugin may bring an engine of its own.

@@ -20,6 +20,11 @@ class _Student:
         self.shape = (*labels.shape, logits.layer.output_size_per_partition)
         self.scores: dict[str, Tensor] = {}
 
+    def made_real(self, why: str) -> Tensor:
+        """Declines the head's call, and returns the logits divided by the temperature, as verl hands them on."""
+        logits, temperature = self._logits.made_real(why), self._options["temperature"]
+        return logits / (temperature.T[..., None].to(logits.dtype) if isinstance(temperature, Tensor) else temperature)
+
     def score(self, **options: Any) -> dict[str, Tensor]:
         """verl's tensors are batch first, and Megatron's hidden states are sequence first."""
         result = self._logits.scores(self._labels.transpose(0, 1), **self._options, **options)

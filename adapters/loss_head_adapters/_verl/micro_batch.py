@@ -29,6 +29,9 @@ class MicroBatch:
     def __init__(self, patch: Patch, model: Any, forward: Callable[..., Any]) -> None:
         self._patch, self._model, self._forward = patch, model, forward
         self._scores: dict[str, Tensor] | None = None
+        self.has_plain_head = (
+            False  # True once the logits have proved to be a product alone, with no scale, cap or bias.
+        )
 
     def inputs(self, theirs: Any, engine: Any, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         self._engine = engine
@@ -38,7 +41,7 @@ class MicroBatch:
             setting(batch, "use_remove_padding", True),
             setting(batch, "distillation_use_topk"),
         )
-        inputs, self._output_args = theirs(batch)
+        inputs, self._output_args = theirs(engine, batch)
         return inputs, self._output_args
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +74,7 @@ class MicroBatch:
         logits_processor_func: Any,
     ) -> dict[str, Tensor]:
         if self._scores is None:  # The forward was declined, and has made real logits.
-            return theirs(output, output_args, self._batch, logits_processor_func)
+            return theirs(engine, output, output_args, self._batch, logits_processor_func)
         anchor = output.logits
         scores = {name: tied(score, anchor) if score.requires_grad else score for name, score in self._scores.items()}
         results = {}
@@ -96,6 +99,10 @@ class MicroBatch:
         labels = None if setting(self._batch, "distillation_only") else self._output_args["input_ids_rmpad_rolled"]
 
         def compute(operands: Operands) -> Tensor:
+            form = logits._form
+            extras = operands.bias, operands.low_weight, form.bias, form.softcap
+            is_whole = form.shape[-1] == len(operands.weight)
+            self.has_plain_head = is_whole and form.scale == 1 and all(extra is None for extra in extras)
             result = projection.run("linear_logprobs", operands, logits._form, (labels,), options)
             self._scores = {name: value for name, value in vars(result).items() if value is not None}
             return anchor_of(*self._scores.values())
@@ -130,8 +137,8 @@ class MicroBatch:
         divisor = temperature[:, None] if isinstance(temperature, Tensor) else temperature
         tempered = functools.cache(lambda: (logits / divisor).float()[None])  # type: ignore[operator]
 
-        def compute(operation: str) -> Tensor:
-            projection.make_real(f"the distillation loss applies {operation} to its logits")
+        def compute(why: str) -> Tensor:
+            projection.make_real(why)
             return tempered()
 
         fields = (scores[name][None] for name in ("id_logprobs", "top_ids", "top_logprobs"))

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._common.errors import LoadError, describe, warn_at_caller
 from .._patch import Patch, replace
-from .._seams import Seam, first_difference
+from .._seams import Seam, first_difference, with_real_logits
 from . import idle
 
 _KNOWN, _KNOWN_NUMBERS = "0.9.1", ["0", "9", "1"]
@@ -44,7 +44,9 @@ def patch_verl(
     patch = Patch(repo_id, memory_budget, load_options, grad_samples)
     for seam in _seams():
         if seam.ours is not None:
-            ours = functools.partial(seam.ours, patch)
+            is_step = seam.path.endswith(".forward_step")  # The other functions run inside it, on stand-ins for logits.
+            decline = functools.partial(idle.run_stock_step, patch) if is_step else with_real_logits
+            ours = seam.fitted(functools.partial(seam.ours, patch), decline)
             patch._cleanups.append(replace(*seam.owner_and_name(), ours, lambda: patch._active))
     idle.patches.append(patch)
     patch._cleanups.append(lambda: idle.patches.remove(patch))
@@ -58,15 +60,16 @@ def active_patches() -> list[Patch]:
 
 def release_fault() -> str | None:
     """Returns why `patch_verl` would refuse the installed verl, or None. It loads no kernels."""
+    # A release that we have never seen may fail in any way, as it is imported or inspected.
     try:
         version = importlib.import_module("verl").__version__
-    except ImportError as error:
+    except Exception as error:
         return f"patch_verl needs verl {_KNOWN}, and verl does not import ({describe(error)})"
     try:
         from .fsdp import CHECKED_SEAMS
 
         difference = first_difference([*_seams(), *CHECKED_SEAMS])
-    except ImportError as error:
+    except Exception as error:
         difference = describe(error)
     return None if difference is None else f"patch_verl knows verl {_KNOWN}, and verl {version} differs: {difference}"
 

@@ -34,7 +34,7 @@ class StudentLogits(Tensor):
     """`[1, tokens, V]` logits, or their log-softmax, with the storage of one number."""
 
     _known: Known
-    _compute: Callable[[str], Tensor]  # Gets the name of the operation that needs real logits.
+    _compute: Callable[[str], Tensor]  # Gets the reason why real logits are needed.
     _is_normalised: bool
 
     @staticmethod
@@ -53,12 +53,14 @@ class StudentLogits(Tensor):
         if serve is not None and (result := serve(*args, **kwargs)) is not None:
             return result
 
-        def real(logits: StudentLogits) -> Tensor:
-            computed = logits._compute(name.strip("_"))
-            return computed.log_softmax(-1) if logits._is_normalised else computed
-
-        args, kwargs = map_stand_ins(real, (args, kwargs), cls)
+        why = f"the distillation loss applies {name.strip('_')} to its logits"
+        args, kwargs = map_stand_ins(lambda logits: logits.made_real(why), (args, kwargs), cls)
         return function(*args, **kwargs)
+
+    def made_real(self, why: str) -> Tensor:
+        """Declines the head's call, and returns the tensor that this stands in for."""
+        computed = self._compute(why)
+        return computed.log_softmax(-1) if self._is_normalised else computed
 
     def _on_own_scale(self, logprobs: Tensor) -> Tensor:
         """Returns the entries of this tensor that have these logprobs."""
@@ -100,4 +102,4 @@ def _in_chunks(
     return theirs(logits, topk_ids, *args, **kwargs)
 
 
-SEAMS = (Seam("verl.trainer.distillation.fsdp.losses", "_chunked_topk_log_probs", _in_chunks),)
+SEAMS = (Seam("verl.trainer.distillation.fsdp.losses", "_chunked_topk_log_probs", _in_chunks, further=("chunk_size",)),)
