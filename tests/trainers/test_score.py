@@ -94,19 +94,16 @@ def test_a_patched_model_counts_on_its_patch():
         assert model(**tiny.batch()).logits is None
 
 
-@pytest.mark.parametrize("has_labels", [False, True])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_padding_changes_no_texts_score(side, has_labels):
+def test_padding_changes_no_texts_score(side):
     model, tokenizer, texts = tiny.model(), tiny.tokenizer(), ["w5 w9 w77 w3 w8 w41", "w12 w6 w30"]
     batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt").to(DEVICE)
-    if has_labels:
-        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     with torch.inference_mode():
         scores = score(model, batch)
         for row, text in zip(scores.logprobs, texts):
             ids = tokenizer(text, return_tensors="pt").input_ids.to(DEVICE)
             torch.testing.assert_close(row[row != 0], stock_scores(model, {"input_ids": ids, "labels": ids})[0][0])
-    assert (scores.logprobs.shape, "labels" in batch) == ((2, 5), has_labels)
+    assert (scores.logprobs.shape, "labels" in batch) == ((2, 5), False)
 
 
 TEXTS = tiny.batch(1, 10)["input_ids"].split([4, 1, 5], 1)
@@ -158,15 +155,14 @@ PACKINGS = {
 }
 
 
-@pytest.mark.parametrize("has_labels", [False, True])
 @pytest.mark.parametrize("name", PACKINGS)
-def test_packing_changes_no_texts_score(name, has_labels):
+def test_packing_changes_no_texts_score(name):
     build, marks = PACKINGS[name]
     model, ids = build(), torch.cat(TEXTS, 1)
     plain = tiny.model() if build is any_inputs else model
     alone = [stock_scores(plain, {"input_ids": text, "labels": text})[0] for text in TEXTS]
     expected = torch.cat([nn.functional.pad(text, (1, 0)) for text in alone], 1)[:, 1:]
-    batch = {"input_ids": ids, "labels": ids if has_labels else None} | marks
+    batch = {"input_ids": ids} | marks
     torch.testing.assert_close(score(model, batch).logprobs, expected, atol=2e-5, rtol=1e-5)
 
 
@@ -181,8 +177,14 @@ def test_the_flattening_collators_marks_each_find_its_ignored_labels():
 def test_a_gap_in_the_positions_under_a_mask_starts_no_text():
     ids = torch.cat(TEXTS, 1)
     positions = torch.arange(10, device=DEVICE) + 7 * NUMBERS
-    batch = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions}
-    assert_stock_scores(tiny.model(), batch)
+    model, batch = tiny.model(), {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions}
+    torch.testing.assert_close(score(model, batch).logprobs, stock_scores(model, batch | {"labels": ids})[0])
+
+
+def test_labels_say_what_is_scored_as_they_do_for_the_models_loss():
+    model, ids = tiny.model(), torch.cat(TEXTS, 1)
+    batch = {"input_ids": ids, "labels": ids, "position_ids": POSITIONS, "use_cache": False}
+    torch.testing.assert_close(-score(model, batch).logprobs.mean(), model(**batch).loss)
 
 
 def test_the_options_reach_the_kernels_which_are_loaded_once():

@@ -58,7 +58,11 @@ def _why_it_sees_later_tokens(config: Any, batch: Mapping[str, Any]) -> str | No
 
 
 def next_tokens(config: Any, batch: Any, ignore_index: Any) -> Tensor:
-    """Returns the label of each position but the last, with `ignore_index` where the next token is not predicted."""
+    """Returns the label of each position but the last.
+
+    The batch's own labels say what to score, as they do for the model's loss. Without them the labels are the next
+    tokens, with `ignore_index` at those that are not predicted.
+    """
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch must be a dictionary of the model's inputs, got {type(batch).__name__}")
     name = "input_ids" if batch.get("labels") is None else "labels"
@@ -71,6 +75,8 @@ def next_tokens(config: Any, batch: Any, ignore_index: Any) -> Tensor:
         raise ValueError(f"batch[{name!r}] must be [batch, length], got {list(tokens.shape)}")
     if batch.get("shift_labels") is not None:
         raise ValueError("score shifts the labels itself, so batch must hold labels and not shift_labels")
+    if name == "labels":
+        return tokens[:, 1:]
     if not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
 
@@ -78,7 +84,7 @@ def next_tokens(config: Any, batch: Any, ignore_index: Any) -> Tensor:
     for key, unpredicted in _unpredicted(config, batch, tokens):
         if unpredicted is not None:
             labels = labels.masked_fill(unpredicted.to(labels.device), int(ignore_index))
-        elif name == "input_ids":
+        else:
             form = list(batch[key].shape) if isinstance(batch[key], Tensor) else type(batch[key]).__name__
             raise ValueError(
                 f"without labels, {key} must be a tensor that fits input_ids, which is {list(tokens.shape)}, got {form}"
