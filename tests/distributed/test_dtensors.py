@@ -239,7 +239,7 @@ def backward_after_a_write(_, name, inputs, key):
     result = getattr(loss_head, name)(**inputs, backend="torch")
     with torch.no_grad():
         inputs[key].mul_(0.5)
-    with pytest.raises(RuntimeError, match="modified (by an )?inplace"):
+    with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
         (result.loss if name == CE else result.logprobs.sum()).backward()
 
 

@@ -9,7 +9,7 @@ import torch
 
 import tiny
 from hub import closed_port
-from processes import SUPPORT, environment
+from processes import HANG_SECONDS, SUPPORT, environment
 from ranks import sharing_one_gpu
 
 pytest.importorskip("trl")
@@ -30,7 +30,7 @@ def run_ranks(strategy, folder):
             with (folder / f"{rank}.log").open("w") as log:  # A full pipe would stop one rank, and so both.
                 ranks.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
         for rank, process in enumerate(ranks):
-            assert process.wait(timeout=600) == 0, (folder / f"{rank}.log").read_text()[-4000:]
+            assert process.wait(timeout=HANG_SECONDS) == 0, (folder / f"{rank}.log").read_text()[-4000:]
     finally:
         for process in ranks:
             process.kill()

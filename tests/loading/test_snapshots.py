@@ -11,7 +11,6 @@ from hub import REPO, build
 from loss_head_adapters import LoadError, load
 from loss_head_adapters._cli import main
 from loss_head_adapters._loading import packing
-from loss_head_adapters._loading.snapshot import open_snapshot
 from processes import run
 
 NO_NETWORK = """
@@ -159,6 +158,6 @@ def test_format_1_still_opens(tmp_path):
     """Its bytes are frozen: users keep such folders. It names a Hub commit, and its four functions are stubs."""
     files = json.loads(Path(__file__).with_name("snapshot_format_1.json").read_text())
     packing.write_files(tmp_path, {name: text.encode() for name, text in files.items()})
-    found = open_snapshot(tmp_path, version=1, revision="v1")
-    assert (found.source, found.revision) == ("snapshot", "0123456789abcdef0123456789abcdef01234567")
-    assert found.module.linear_jsd(backend="torch") == {"backend": "torch"}
+    loaded = load(snapshot=tmp_path, warm_up=False)
+    assert (loaded.source, loaded.revision) == ("snapshot", "0123456789abcdef0123456789abcdef01234567")
+    assert loaded.kernels.linear_jsd(backend="torch") == {"backend": "torch"}

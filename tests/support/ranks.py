@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import loss_head
 from harness import DEVICE, assert_fields, assert_gradients, expect, gradients, keywords, leaves, randn, same_bits
+from processes import HANG_SECONDS
 
 RANKS = 4
 VOCAB_DIMS = {"weight": 0, "bias": 0, "low_weight": 0, "teacher_weight": 0, "teacher_bias": 0, "logits": -1}
@@ -52,7 +53,7 @@ def _serve(rank, store, pipe):
     if conftest.HAS_GPU:
         torch.cuda.set_device(0)
     backend = "cpu:gloo,cuda:nccl" if conftest.HAS_GPU else "gloo"
-    dist.init_process_group(backend, store.as_uri(), datetime.timedelta(minutes=5), RANKS, rank)
+    dist.init_process_group(backend, store.as_uri(), datetime.timedelta(seconds=HANG_SECONDS), RANKS, rank)
     # The last ranks, so that a rank's number in its group is not the one in the world.
     groups = {size: dist.new_group(list(range(RANKS - size, RANKS))) for size in (1, 2, 4)}
     while True:

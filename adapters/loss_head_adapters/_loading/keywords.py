@@ -12,7 +12,7 @@ from .._common.functions import FUNCTIONS
 
 
 def _defaults(module: ModuleType) -> dict[str, Any]:
-    keywords = (inspect.unwrap(getattr(module, name)).__kwdefaults__ for name in FUNCTIONS)
+    keywords = (getattr(inspect.unwrap(getattr(module, name)), "__kwdefaults__", None) or {} for name in FUNCTIONS)
     return {name: default for defaults in keywords for name, default in defaults.items()}
 
 
