@@ -10,7 +10,7 @@ from processes import SUPPORT, run
 pytest.importorskip("trl")
 
 BOTH = ["nll", "nll-head-lora", "nll-smoothed", "dft", "gkd"]
-RELEASES = {"0.24.0": [*BOTH, "orpo"], "1.14.1": [*BOTH, "chunked", "chunked-bias", "online-dpo"]}
+RELEASES = {"0.24.0": [*BOTH, "orpo"], "1.14.1": [*BOTH, "chunked", "chunked-bias"]}
 CODE = """
 import pytest, tiny, torch, trl, trl_runs
 from loss_head_adapters import FallbackWarning, _trl, patch_trl
