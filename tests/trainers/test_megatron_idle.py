@@ -134,7 +134,10 @@ def test_a_hybrid_model_is_watched_too(ranks):
 
 def observed(_):
     model = models.model()
-    with patched(True, False), mock.patch("loss_head_adapters._megatron.patch.logits_are_observed", return_value=True):
+    with (
+        patched(True, False),
+        mock.patch("loss_head_adapters._megatron.forward.logits_are_observed", return_value=True),
+    ):
         return train(model, labelled)
 
 
