@@ -11,6 +11,8 @@ TORCHRUN := $(BIN)/python $(ON_RANKS)
 # verl needs an older transformers than the rest, and torchtitan a newer torch, so each has an environment of its own.
 VERL := $(VENV)-verl
 TITAN := $(VENV)-torchtitan
+# That environment has torchtitan 0.4. This folder, on PYTHONPATH, puts 0.3 in its place.
+TITAN_0_3 := $(abspath $(TITAN))/torchtitan-0.3
 installed = $(VENV)/installed-$(1)
 
 .PHONY: demo distil sft grpo sampling megatron verl torchtitan test test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-start bench-overlap bench-megatron build
@@ -38,12 +40,18 @@ verl: $(VERL)/installed
 test-verl: $(VERL)/installed
 	$(VERL)/bin/python -m pytest --no-skips tests/trainers/test_verl*.py $(ARGS)
 
-# The two torchtitan targets need Python 3.11 or later.
-torchtitan: $(TITAN)/installed
+# The torchtitan targets need Python 3.11 or later.
+.PHONY: torchtitan-0.4 torchtitan-0.3 test-torchtitan-0.4 test-torchtitan-0.3
+torchtitan: torchtitan-0.4 torchtitan-0.3
+test-torchtitan: test-torchtitan-0.4 test-torchtitan-0.3
+
+torchtitan-0.4 torchtitan-0.3: $(TITAN)/installed
 	$(TITAN)/bin/python $(ON_RANKS) examples/torchtitan_llama.py $(ARGS)
 
-test-torchtitan: $(TITAN)/installed
+test-torchtitan-0.4 test-torchtitan-0.3: $(TITAN)/installed
 	$(TITAN)/bin/python -m pytest --no-skips tests/trainers/test_torchtitan*.py $(ARGS)
+
+torchtitan-0.3 test-torchtitan-0.3: private export PYTHONPATH := $(TITAN_0_3)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 test: $(call installed,test) $(VENV)/earlier-trl $(VENV)/trl-0.24.0 $(VENV)/trl-1.14.1
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
@@ -95,6 +103,8 @@ $(VERL)/installed: pyproject.toml | $(VERL)/bin/python
 
 $(TITAN)/installed: pyproject.toml | $(TITAN)/bin/python
 	$(TITAN)/bin/python -m pip install --quiet --editable '.[test-torchtitan]'
+	$(TITAN)/bin/python -m pip install --quiet --no-deps --upgrade --target $(TITAN_0_3) \
+	  torchtitan==0.3.0 spmd_types==0.2.3 torchdata tyro docstring-parser typeguard
 	touch $@
 
 # A release that `patch_trl` must refuse.

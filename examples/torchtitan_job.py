@@ -1,35 +1,34 @@
-"""A small torchtitan job that downloads nothing: its debug Llama, with two layers, on the bytes of this file."""
+"""A small job for torchtitan 0.4: its debug Llama, with two layers."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from torchtitan.components.dataloader import BaseDataLoader
-from torchtitan.components.tokenizer import BaseTokenizer
-from torchtitan.models.common.attention import ScaledDotProductAttention
-from torchtitan.models.llama3.config_registry import llama3_debugmodel
+from torch import Tensor
+from torchtitan.components.data.loader import BaseDataLoader
+from torchtitan.components.data.types import TokenizedTrainingMicrobatch
+from torchtitan.components.loss import IGNORE_INDEX
+from torchtitan.models.common.attention import InnerAttention
+from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
+
+from torchtitan_text import ByteTokenizer, batches
+
+ROWS, LENGTH = 4, 64
 
 
-class ByteTokenizer(BaseTokenizer):
-    @dataclasses.dataclass(kw_only=True, slots=True)
-    class Config(BaseTokenizer.Config):
-        pass
-
-    def __init__(self, config: Config, **_: Any) -> None:
-        super().__init__()
-
-    def encode(self, text: str) -> list[int]:
-        return list(text.encode())
-
-    def decode(self, ids: list[int]) -> str:
-        return bytes(ids).decode(errors="replace")
-
-    def get_vocab_size(self) -> int:
-        return 256
+def microbatch(tokens: Tensor, labels: Tensor, positions: Tensor) -> Any:
+    """Packs the rows into one sequence, as torchtitan takes them."""
+    return TokenizedTrainingMicrobatch(
+        input=tokens.flatten(),
+        labels=labels.flatten(),
+        positions=positions.flatten(),
+        padding_mask=torch.zeros(tokens.numel(), dtype=torch.bool),
+        loss_token_counts=(labels != IGNORE_INDEX).sum(),
+        routing_token_counts=torch.tensor([tokens.numel()]),
+    )
 
 
 class OwnText(BaseDataLoader):
@@ -39,18 +38,11 @@ class OwnText(BaseDataLoader):
     class Config(BaseDataLoader.Config):
         pass
 
-    def __init__(
-        self, config: Config, *, tokenizer: Any, dp_rank: int, seq_len: int, local_batch_size: int, **_: Any
-    ) -> None:
-        self._text = torch.tensor(tokenizer.encode(Path(__file__).read_text()))
-        self._rank, self._length, self._rows = dp_rank, seq_len, local_batch_size
+    def __init__(self, config: Config, *, tokenizer: Any, dp_rank: int, **_: Any) -> None:
+        self._batches = batches(tokenizer, dp_rank, ROWS, LENGTH)
 
-    def __iter__(self) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
-        text, generator = self._text, torch.Generator().manual_seed(self._rank)
-        positions = torch.arange(self._length).repeat(self._rows, 1)
-        while True:
-            places = positions + torch.randint(len(text) - self._length, (self._rows, 1), generator=generator)
-            yield {"input": text[places], "positions": positions}, text[places + 1]
+    def __iter__(self) -> Iterator[Any]:
+        return (microbatch(*batch) for batch in self._batches)
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -59,14 +51,29 @@ class OwnText(BaseDataLoader):
         """The job writes no checkpoints."""
 
 
+class RowAttention(InnerAttention):
+    """Causal attention within each packed row. torchtitan's own kinds of attention have no backward on the CPU."""
+
+    @dataclasses.dataclass(kw_only=True, slots=True)
+    class Config(InnerAttention.Config):
+        pass
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+
+    def forward(self, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, **_: Any) -> Tensor:
+        q, k, v = (packed.unflatten(0, (ROWS, LENGTH)).transpose(1, 2) for packed in (q_THK, k_THK, v_THV))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(0, 1)
+
+
 def small_llama() -> Any:
-    config = llama3_debugmodel()
-    model = config.model_spec.model
-    del model.layers[2:]
-    for layer in model.layers:  # FlexAttention has no backward on the CPU.
-        layer.attention.inner_attention = ScaledDotProductAttention.Config()
+    config = llama3_debugmodel(LENGTH)
+    del config.model.layers[2:]
+    for attention in (layer.attention for layer in config.model.layers):
+        attention.inner_attention = RowAttention.Config(sharding_config=attention.inner_attention.sharding_config)
+    config.model.local_compile_regions = []  # Compiling would take longer than the job.
     config.tokenizer, config.dataloader, config.hf_assets_path = ByteTokenizer.Config(), OwnText.Config(), "."
-    config.training.seq_len, config.training.local_batch_size = 64, 4
+    config.training.num_tokens_per_microbatch_per_dp_rank = ROWS * LENGTH
     config.training.mixed_precision_param = "bfloat16" if torch.cuda.is_available() else "float32"
     config.debug.seed, config.debug.enable_structured_logging = 0, False
     return config

@@ -1,25 +1,31 @@
 """The override that gives a torchtitan job this head, with no edit:
 
-    --override.imports loss_head_adapters.torchtitan.fused_loss
+    --override loss_head_adapters.torchtitan.fused_loss
 
-Unlike the rest of the package, this module imports torchtitan.
+In torchtitan 0.3 the flag is `--override.imports`. Unlike the rest of the package, this module imports torchtitan.
+Importing it raises `LoadError` if torchtitan is missing, or is a release that we cannot serve.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Any
 
-import tyro
 from torch import Tensor
-from torchtitan.components.loss import BaseLoss, ChunkedLossWrapper
-from torchtitan.config import derive, override
 
-from ._common.errors import LoadError, warn_of_fallback
+from ._common.errors import LoadError, describe, warn_of_fallback
 from ._patch import Patch
-from ._torchtitan.head import serve
 from ._torchtitan.idle import not_chunked
 from ._torchtitan.patch import new_head
+from ._torchtitan.releases import release_fault
+
+if (_fault := release_fault()) is not None:
+    raise LoadError(_fault)
+try:
+    from torchtitan.components.loss import BaseLoss, ChunkedLossWrapper
+    from torchtitan.config import derive, override
+except ImportError as error:
+    raise LoadError(f"this torchtitan cannot take the override ({describe(error)}). Use patch_torchtitan") from error
 
 __all__ = ["FusedLoss", "fused_loss"]
 
@@ -29,7 +35,7 @@ class FusedLoss(ChunkedLossWrapper):
 
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(ChunkedLossWrapper.Config):
-        options: Annotated[dict[str, Any], tyro.conf.Suppress] = dataclasses.field(default_factory=dict)
+        options: dict[str, Any] = dataclasses.field(default_factory=dict)
         """The keywords of `patch_torchtitan`."""
 
     def __init__(self, config: Config, **keywords: Any) -> None:
@@ -44,7 +50,7 @@ class FusedLoss(ChunkedLossWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Tensor]]:
         if not self.patch._active:
             return super().__call__(*args, **kwargs)
-        return serve(self._head, ChunkedLossWrapper.__call__, self, *args, **kwargs)
+        return self._head.call(ChunkedLossWrapper.__call__, self, *args, **kwargs)
 
 
 # The target is every loss, so that a job whose loss we cannot replace is told why.

@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
+import importlib.metadata
 import tempfile
 import warnings
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn import functional
 
 import torchtitan_setting
@@ -22,7 +25,10 @@ _groups = {}
 
 @dataclasses.dataclass
 class Job:
-    """`head` has the fields of a `SoftCappedLinear.Config`. `edit` names a function below, which gets the config."""
+    """`head` has the fields of a `SoftCappedLinear.Config`. `edit` names a function that gets the config.
+
+    That function is in this file, or in the release's own. Only 0.3 has another `spmd_backend`.
+    """
 
     spmd_backend: str = "spmd_types"
     tp: int = 2
@@ -39,18 +45,33 @@ class Job:
     edit: str | None = None
     options: dict | None = dataclasses.field(default_factory=dict)  # The override's. None leaves it out.
 
+    @property
+    def dp(self):
+        return dist.get_world_size() // (self.tp * self.pp * self.cp)
+
 
 @dataclasses.dataclass
 class Step:
     loss: float
+    highest_loss: float  # Of the data-parallel ranks.
     gradients: dict
     made_logits: bool
     warnings: list
 
 
+def is_0_3():
+    return importlib.metadata.version("torchtitan").startswith("0.3.")
+
+
 @functools.cache
-def _use_the_cpu():
+def release():
+    """Returns the module that has the installed release's ways."""
     torchtitan_setting.run_without_a_gpu()
+    return importlib.import_module("torchtitan_0_3" if is_0_3() else "torchtitan_0_4")
+
+
+def loss_of(trainer):
+    return release().engine_of(trainer).loss_fn
 
 
 def _shared_group(ranks, backend=None, **options):
@@ -60,18 +81,12 @@ def _shared_group(ranks, backend=None, **options):
     return _groups[key]
 
 
-def _model(job, model):
-    from torchtitan.models import llama3
+def narrowed(job, model, layers):
+    """Returns the config of the debug Llama with these layers, and with the job's vocabulary and head."""
     from torchtitan.models.muse_glimmer.model import SoftCappedLinear
 
-    attention = model.layers[0].attention
-    rope = dataclasses.replace(attention.rope, dim=WIDTH // 4)
-    layers = llama3._build_llama3_layers(
-        n_layers=job.pp, dim=WIDTH, n_heads=4, hidden_dim=48, rope=rope, attn_backend="flex"
-    )
-    for layer in layers:
-        layer.attention.inner_attention = dataclasses.replace(attention.inner_attention)
-    head = {"in_features": WIDTH, "out_features": job.vocab, "param_init": llama3._output_linear_init(WIDTH)}
+    head = {"in_features": WIDTH, "out_features": job.vocab, "sharding_config": model.lm_head.sharding_config}
+    head["param_init"] = {"weight": functools.partial(torch.nn.init.normal_, std=WIDTH**-0.5)}
     return dataclasses.replace(
         model,
         dim=WIDTH,
@@ -85,57 +100,22 @@ def _model(job, model):
 
 
 def _config(job, folder):
-    from torchtitan.components.optimizer import default_adamw
-
-    from torchtitan_job import small_llama
-
-    config = small_llama()
-    config.model_spec.model = _model(job, config.model_spec.model)
-    config.loss.loss_fn.global_vocab_size, config.loss.num_chunks = job.vocab, 2
-    # The weights stay as they are, and nothing is clipped, so that the gradients of two steps can be compared.
-    config.optimizer, config.dump_folder, config.activation_checkpoint = default_adamw(lr=0.0), folder, None
-    training, parallelism = config.training, config.parallelism
-    training.max_norm, training.mixed_precision_param, training.disable_cuda_graphs = 1e9, job.dtype, True
-    training.seq_len, training.local_batch_size = LENGTH, ROWS
-    training.global_batch_size = ROWS * job.accumulation * dist.get_world_size() // (job.tp * job.pp * job.cp)
-    parallelism.spmd_backend, parallelism.enable_sequence_parallel = job.spmd_backend, job.sp
-    parallelism.tensor_parallel_degree, parallelism.pipeline_parallel_degree = job.tp, job.pp
-    parallelism.data_parallel_replicate_degree, parallelism.pipeline_parallel_schedule = job.replicas, "1F1B"
-    if job.cp > 1:
-        parallelism.context_parallel_degree = job.cp
-        _replace_attention(config.model_spec.model)
+    config = release().config_of(job)
+    config.loss.loss_fn.global_vocab_size, config.loss.num_chunks, config.dump_folder = job.vocab, 2, folder
+    config.training.mixed_precision_param, config.training.disable_cuda_graphs = job.dtype, True
+    parallelism = config.parallelism
+    parallelism.tensor_parallel_degree, parallelism.enable_sequence_parallel = job.tp, job.sp
+    parallelism.pipeline_parallel_degree, parallelism.pipeline_parallel_schedule = job.pp, "1F1B"
+    parallelism.data_parallel_replicate_degree, parallelism.context_parallel_degree = job.replicas, job.cp
     if job.options is not None:
         config.override.imports = [(OVERRIDE, {"warm_up": False} | job.options)]
     if job.edit is not None:
-        globals()[job.edit](config)
+        (globals() | vars(release()))[job.edit](config)
     return config
-
-
-def _replace_attention(model):
-    """torchtitan has no attention for context parallelism on the CPU, so this stands in for it."""
-    from torchtitan.protocols.module import Module
-
-    class Elementwise(Module):
-        @dataclasses.dataclass(kw_only=True, slots=True)
-        class Config(Module.Config):
-            pass
-
-        def __init__(self, config):
-            super().__init__()
-
-        def forward(self, q_BLNH, k_BLNH, v_BLNH, **_):
-            return v_BLNH[:, : q_BLNH.shape[1]] + q_BLNH * k_BLNH[:, : q_BLNH.shape[1]]
-
-    for layer in model.layers:
-        layer.attention.inner_attention = Elementwise.Config()
 
 
 def check_types(config):
     config.debug.spmd_typechecking = True
-
-
-def compile_the_loss(config):
-    config.compile.enable, config.compile.components, config.compile.backend = True, ["loss"], "eager"
 
 
 def always_reshard(config):
@@ -146,22 +126,17 @@ def unchunked(config):
     config.loss = config.loss.loss_fn
 
 
-def lora_head(config):
-    from torchtitan.components.lora import LoRAConverter
-
-    LoRAConverter.Config(rank=4, target_modules=["lm_head"]).build().convert(config.model_spec.model)
-
-
 @contextlib.contextmanager
 def trainer_of(job):
     """Undoes every patch afterwards, since the ranks go on to other tests."""
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-    _use_the_cpu()
+    release()
     _clear_sharding_prop_cache()  # It would hand this Trainer the equal meshes of an earlier one, which FSDP refuses.
     interpreted = mock.patch("loss_head_adapters._common.device.is_interpreted", return_value=job.kernels == "triton")
     groups = mock.patch("torch.distributed.device_mesh.new_group", _shared_group)
-    with tempfile.TemporaryDirectory() as folder, interpreted, groups:
+    uncompiled = torch.compiler.set_stance(force_backend="eager")  # This traces as usual, but builds no C++.
+    with tempfile.TemporaryDirectory() as folder, interpreted, groups, uncompiled:
         try:
             yield _config(job, folder).build()
         finally:
@@ -169,49 +144,45 @@ def trainer_of(job):
                 patch.undo()
 
 
-def _batches(trainer):
+def _rows(trainer):
     """The same ones at each call. They have ignored labels, and the last data-parallel rank's first has no others."""
-    dims, vocab = trainer.parallel_dims, trainer.model_config.vocab_size
-    rank = dims.get_mesh("batch").get_local_rank() if dims.dp_enabled else 0
-    generator, rows = torch.Generator().manual_seed(rank), ROWS // trainer.num_pipeline_parallel_microbatches
+    rank, vocab = release().dp_rank(trainer), release().engine_of(trainer).model_config.vocab_size
+    generator, rows = torch.Generator().manual_seed(rank), ROWS // trainer.config.parallelism.pipeline_parallel_degree
     is_empty = rank == 3
     while True:
         tokens, labels = torch.randint(vocab, (2, rows, LENGTH), generator=generator)
         labels[0, : 3 + rank], labels[-1, -1] = -100, vocab - 1
-        yield (
-            {"input": tokens, "positions": torch.arange(LENGTH).repeat(rows, 1)},
-            labels.fill_(-100) if is_empty else labels,
-        )
+        yield tokens, labels.fill_(-100) if is_empty else labels, torch.arange(LENGTH).repeat(rows, 1)
         is_empty = False
 
 
 def step(trainer):
-    """Returns the loss that the Trainer logs, and this rank's shard of each gradient."""
+    """Returns the losses that the Trainer logs, and this rank's shard of each gradient."""
     widest, linear = [0], functional.linear
 
     def watched(hidden, weight, bias=None):
         widest.append(weight.shape[0])
         return linear(hidden, weight, bias)
 
-    trainer.step += 1
     with (
         mock.patch.object(functional, "linear", watched),
         mock.patch.object(trainer.metrics_processor, "log") as log,
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", FallbackWarning)
-        trainer.train_step(_batches(trainer))
-    parameters = [item for part in trainer.model_parts for item in part.named_parameters() if item[1].requires_grad]
+        release().train_step(trainer, (release().microbatch(trainer, *rows) for rows in _rows(trainer)))
+    parts = release().engine_of(trainer).model_parts
+    parameters = [item for part in parts for item in part.named_parameters() if item[1].requires_grad]
     gradients = {name: parameter.grad.to_local().clone() for name, parameter in parameters}
     ours = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
     # A quarter of the vocabulary is wider than any other layer.
-    return Step(log.call_args.args[1], gradients, max(widest) > 3 * WIDTH, ours)
+    return Step(*log.call_args.args[1:3], gradients, max(widest) > 3 * WIDTH, ours)
 
 
 def ours_and_stock(group, job):
     """Returns the second of two steps under the override, the handle's stats, and a step of the stock loss."""
     with trainer_of(job) as trainer:
-        first, ours, patch = step(trainer), step(trainer), trainer.loss_fn.patch
+        first, ours, patch = step(trainer), step(trainer), loss_of(trainer).patch
         assert patch.loaded.backend == job.kernels or torch.cuda.is_available()
         ours.warnings += first.warnings
         patch.undo()
@@ -221,22 +192,37 @@ def ours_and_stock(group, job):
 
 
 def _hide_padding(trainer, job):
-    """The Trainer pads this back end's last slice. The stock loss refuses that, so it gets no padding's logits."""
+    """0.3 pads this back end's last slice. The stock loss refuses that, so it gets no padding's logits."""
     own = torch.arange(job.vocab).chunk(job.tp)[trainer.parallel_dims.get_mesh("tp").get_local_rank()]
-    trainer.loss_fn.lm_head.register_forward_hook(lambda layer, inputs, logits: logits[..., : len(own)])
+    loss_of(trainer).lm_head.register_forward_hook(lambda layer, inputs, logits: logits[..., : len(own)])
+
+
+def with_and_without_an_output_dtype(group):
+    """Returns two bf16 steps. In the first FSDP casts every output to bf16, which only our loss is not already."""
+    release()
+    steps = []
+    for dtype in (torch.bfloat16, None):
+        policy = functools.partial(MixedPrecisionPolicy, output_dtype=dtype)
+        policies = mock.patch("torchtitan.distributed.fsdp.MixedPrecisionPolicy", policy)
+        with policies, trainer_of(Job(dtype="bfloat16")) as trainer:
+            steps.append(step(trainer))
+            assert loss_of(trainer).lm_head._get_fsdp_state()._mp_policy.output_dtype is dtype
+    return steps
 
 
 def short_slice_alone(group):
     """Returns our results and the stock ones for a head outside a model, whose last slice is not padded."""
-    with trainer_of(Job(tp=4, vocab=601)) as trainer, trainer.train_context():
+    with trainer_of(Job(tp=4)) as trainer, release().spmd_context(trainer):
         from torchtitan.models.common.linear import Linear
 
         torch.manual_seed(0)
-        head, loss = Linear.Config(in_features=WIDTH, out_features=601, bias=True).build(), trainer.loss_fn
+        head, loss = Linear.Config(in_features=WIDTH, out_features=601, bias=True).build(), loss_of(trainer)
         head.weight, head.bias = (
             torch.nn.Parameter(whole.detach().chunk(4)[group.rank()]) for whole in head.parameters()
         )
-        hidden, labels = torch.randn(ROWS, LENGTH, WIDTH, requires_grad=True), next(_batches(trainer))[1]
+        labels = next(_rows(trainer))[1] if is_0_3() else next(_rows(trainer))[1].flatten()
+        labels.view(-1)[-1], loss.loss_fn.global_vocab_size = 600, 601
+        hidden = torch.randn(*labels.shape, WIDTH, requires_grad=True)
         loss.set_lm_head(head)
 
         def results():
@@ -244,9 +230,12 @@ def short_slice_alone(group):
             (trained := loss(hidden, labels, torch.tensor(7))[0]).backward()
             with torch.no_grad():  # Validation passes no count of tokens.
                 validated = loss(hidden.detach(), labels)[0]
+            loss(hidden.detach(), labels, torch.tensor(3))  # On a frozen decoder, 0.4 adds to the head's gradients.
             return trained.detach(), validated, hidden.grad, head.weight.grad, head.bias.grad
 
+        given = hidden.detach().clone(), labels.clone()
         ours = results()
+        assert all(map(torch.equal, (hidden, labels), given)), "the call has overwritten its inputs"
         loss.patch.undo()
         return ours, results(), loss.patch.stats.served
 
@@ -266,27 +255,27 @@ def stacked_patches(group):
 
 
 def doubled_loss(trainer):
-    plain = trainer.loss_fn.loss_fn.fn
-    trainer.loss_fn.loss_fn.fn = functools.wraps(plain)(lambda *args, **kwargs: 2 * plain(*args, **kwargs))
+    plain = loss_of(trainer).loss_fn.fn
+    loss_of(trainer).loss_fn.fn = functools.wraps(plain)(lambda *args, **kwargs: 2 * plain(*args, **kwargs))
 
 
 def other_loss(trainer):
-    loss = trainer.loss_fn.loss_fn
+    loss = loss_of(trainer).loss_fn
     loss.__class__ = type("OtherLoss", (type(loss),), {})
 
 
 def hooked_head(trainer):
-    trainer.loss_fn.lm_head.register_forward_hook(lambda layer, inputs, logits: logits * 2)
+    loss_of(trainer).lm_head.register_forward_hook(lambda layer, inputs, logits: logits * 2)
 
 
 def negated_logits(trainer):
-    trainer.loss_fn.lm_head.output_multiplier = -1.0
+    loss_of(trainer).lm_head.output_multiplier = -1.0
 
 
 def bypassed(trainer):
     from torchtitan.components.loss import ChunkedLossWrapper
 
-    trainer.loss_fn.__class__ = type("Own", (ChunkedLossWrapper,), {"__call__": stock(ChunkedLossWrapper.__call__)})
+    loss_of(trainer).__class__ = type("Own", (ChunkedLossWrapper,), {"__call__": stock(ChunkedLossWrapper.__call__)})
 
 
 def unserved_steps(group, job, change, options):

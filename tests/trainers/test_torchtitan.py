@@ -1,4 +1,7 @@
-"""The override, in torchtitan's own Trainer on four CPU ranks, against the stock loss."""
+"""The override, in torchtitan's own Trainer on four CPU ranks, against the stock loss.
+
+The tests take the release that is installed, and have the settings that it has.
+"""
 
 import importlib.util
 
@@ -11,7 +14,8 @@ from torchtitan_runs import Job
 if importlib.util.find_spec("torchtitan") is None:
     pytest.skip("torchtitan is not installed", allow_module_level=True)
 
-BACKENDS = "spmd_types", "partial_dtensor", "full_dtensor"
+IS_0_3 = runs.is_0_3()
+BACKENDS = ["spmd_types", "partial_dtensor", "full_dtensor"] if IS_0_3 else ["spmd_types"]
 CAPPED = {"output_multiplier": 1.7, "output_soft_cap_temp": 2.0}
 # The ranks that neither tensor nor pipeline parallelism takes are FSDP's.
 LAYOUTS = {
@@ -19,9 +23,10 @@ LAYOUTS = {
     "fsdp, tp, sp": {"accumulation": 2},
     "fsdp, tp, tied": {"sp": False, "tied": True},
     "tp, sp, softcap": {"tp": 4, "head": CAPPED},
-    "tp, short slice": {"tp": 4, "sp": False, "vocab": 601},
-    "fsdp, tp, sp, tied, softcap, short slice": {"tied": True, "head": CAPPED, "vocab": 603},
 }
+if IS_0_3:  # 0.4 refuses a vocabulary that the ranks do not divide.
+    LAYOUTS["tp, short slice"] = {"tp": 4, "sp": False, "vocab": 601}
+    LAYOUTS["fsdp, tp, sp, tied, softcap, short slice"] = {"tied": True, "head": CAPPED, "vocab": 603}
 OTHERS = {
     "context": Job(cp=2),
     "pipeline": Job(pp=2),
@@ -32,10 +37,16 @@ OTHERS = {
     "triton, options": Job(kernels="triton", options={"memory_budget": 0, "skip_ignored": True}),
     "bf16": Job(dtype="bfloat16"),
 }
+if not IS_0_3:
+    OTHERS["multi-token"] = Job(edit="predict_two_tokens", accumulation=2)
+    OTHERS["deferred reduction, remat"] = Job(edit="defer_the_reduction", accumulation=2)
+    OTHERS["tied, softcap"] = Job(tied=True, head=CAPPED)
 
 
 def assert_same_step(ours, stock, error=1e-5):
     assert ours.loss == pytest.approx(stock.loss, rel=error / 10)
+    # A rank with no scored token makes this one NaN.
+    assert ours.highest_loss == pytest.approx(stock.highest_loss, rel=error / 10, nan_ok=True)
     assert ours.gradients.keys() == stock.gradients.keys()
     for name, expected in stock.gradients.items():
         assert torch.dist(ours.gradients[name], expected) <= error * expected.norm(), name
@@ -72,9 +83,15 @@ def test_other_settings(ranks, setting):
     compare(ranks, OTHERS[setting])
 
 
-def test_plain_tensors_with_a_short_slice_a_bias_and_validation(ranks):
+def test_the_output_dtype_of_fsdp_rounds_neither_the_loss_nor_its_gradient(ranks):
+    for cast, plain in ranks.run(4, runs.with_and_without_an_output_dtype):
+        assert not cast.made_logits
+        assert_same_step(cast, plain, error=0)
+
+
+def test_plain_tensors_with_a_short_slice_a_bias_validation_and_a_frozen_decoder(ranks):
     for ours, stock, served in ranks.run(4, runs.short_slice_alone):
-        assert served == 2
+        assert served == 3
         torch.testing.assert_close(ours, stock)
 
 
@@ -101,6 +118,8 @@ UNSERVED = {
     "unchunked": (Job(options=None, edit="unchunked"), None, 0, "first step of Trainer: its loss is CrossEntropyLoss"),
     "bypassed": (PLAIN, runs.bypassed, 0, "never reached the patched ChunkedLossWrapper.__call__"),
 }
+if not IS_0_3:
+    UNSERVED["fp32 head"] = Job(options=None, edit="fp32_head"), None, 2, "HiMidLoLinear with a forward of its own"
 
 
 @pytest.mark.parametrize("case", UNSERVED)
@@ -118,8 +137,10 @@ def test_an_unserved_job_trains_as_stock_with_one_warning(ranks, case):
     [
         (PLAIN, runs.other_loss, {"strict": True}, "OtherLoss, and only CrossEntropyLoss is served. strict=True"),
         (PLAIN, runs.bypassed, {"strict": True}, "did not serve the loss in the first step"),
-        (Job(options=None), runs.hooked_head, {}, "under tensor parallelism: the hook"),
-        (Job("partial_dtensor", options=None), runs.hooked_head, {}, "under tensor parallelism: the hook"),
+        *(
+            (Job(name, options=None), runs.hooked_head, {}, "under tensor parallelism: the hook")
+            for name in BACKENDS[:2]
+        ),
     ],
 )
 def test_refusals(ranks, job, change, options, cause):

@@ -7,42 +7,86 @@ gathers the head, takes the head's backward at once, and hands dX to the decoder
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 from torch import Tensor
 
 from .._patch import Patch, shadowed, stock
-from .rules import logit_transform, tp_group, why_stock
+from .._seams import Seam, run_stock
+from .._transformers.fsdp_outputs import keep_fp32_outputs
+from .rules import LOSS, logit_transform, tp_group, why_stock
 
 
-class Head(NamedTuple):
-    """A patch and the options of its calls."""
+class _UnknownArgumentError(Exception):
+    """The loss passes `cross_entropy_loss` an argument that the kernels have not applied."""
 
-    patch: Patch
-    skip_ignored: bool
 
-    def summed_loss(self, layer: Any, labels: Tensor, hidden: Tensor) -> Tensor:
+class Head:
+    """Serves the calls of a `ChunkedLossWrapper` for one patch."""
+
+    def __init__(self, patch: Patch, skip_ignored: bool) -> None:
+        self.patch, self._skip_ignored = patch, skip_ignored
+        self._fitted_serve = _CALL.fitted(self._serve, functools.partial(run_stock, patch))
+        self._fitted_loss = functools.partial(_CROSS_ENTROPY.fitted(self._already_summed, _give_up), None)
+
+    def call(self, theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Replaces `ChunkedLossWrapper.__call__`. Only the latest patch is in effect, so this skips earlier ones."""
+        return self._fitted_serve(stock(theirs), *args, **kwargs)
+
+    def _serve(
+        self, theirs: Callable[..., Any], wrapper: Any, pred: Any, labels: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        call = functools.partial(theirs, wrapper, pred, labels, *args, **kwargs)
+        if (layer := wrapper.lm_head) is None:  # torchtitan raises its own error for this.
+            return call()
+        if (why := why_stock(wrapper)) is not None:
+            return run_stock(self.patch, why, call)
+        # Multi-token prediction passes tuples, and the wrapper calls the head for each prediction in turn.
+        each_labels = iter(labels if isinstance(labels, tuple) else [labels])
+        try:
+            with (
+                shadowed(wrapper, "num_chunks", 1),
+                shadowed(layer, "forward", functools.partial(self._summed_loss, layer, each_labels)),
+                shadowed(wrapper.loss_fn, "fn", self._fitted_loss),
+            ):
+                return call()
+        except _UnknownArgumentError as error:  # No backward has run yet, so the call can start again.
+            why = str(error)
+        return run_stock(self.patch, why, call)
+
+    def _summed_loss(self, layer: Any, each_labels: Iterator[Tensor], hidden: Tensor) -> Tensor:
         """Takes the place of the layer's forward, which is the only time that FSDP has gathered its weight."""
         import spmd_types
         from torchtitan.components.loss import IGNORE_INDEX
 
-        # The checker of SPMD types has no rules for the kernels. torchtitan declares the type of the loss afterwards.
+        keep_fp32_outputs()
+        # The checker of SPMD types has no rules for the kernels.
         with spmd_types.no_typecheck():
             loss = self.patch.loaded.kernels.linear_cross_entropy(
-                *(hidden, layer.weight, labels),
+                *(hidden, layer.weight, next(each_labels)),
                 bias=layer.bias,
                 reduction="sum",
                 ignore_index=IGNORE_INDEX,
                 memory_budget=self.patch._memory_budget,
                 grad_samples=self.patch._grad_samples,
-                skip_ignored=self.skip_ignored,
+                skip_ignored=self._skip_ignored,
                 **logit_transform(layer),
                 **_vocab_split(layer),
             ).loss
-            self.patch._count_served()
             self.patch._await_gradient(loss)
+        if spmd_types.is_type_checking() and (group := tp_group()) is not None:
+            spmd_types.assert_type(loss, {group: spmd_types.I})  # torchtitan declares the other axes afterwards.
         return loss
+
+    def _already_summed(self, theirs: None, pred: Tensor, labels: Tensor, global_vocab_size: Any = None) -> Tensor:
+        """Takes the place of `cross_entropy_loss`. Its `pred` is what `_summed_loss` has returned."""
+        self.patch._count_served()
+        return pred
+
+
+def _give_up(why: str, /, *_: Any, **__: Any) -> NoReturn:
+    raise _UnknownArgumentError(why)
 
 
 def _vocab_split(layer: Any) -> dict[str, Any]:
@@ -54,34 +98,20 @@ def _vocab_split(layer: Any) -> dict[str, Any]:
         widest = -(-layer.out_features // group.size())
         place = {"vocab_group": group, "vocab_start": group.rank() * widest, "vocab_size": layer.out_features}
         return place | {"reduce_hidden_grad": False}
-    # A DTensor's placements tell the kernels the rest.
+    # A DTensor's placements tell the kernels the rest. With this keyword they also leave each data-parallel rank its
+    # own part of the loss, which the Trainer adds up.
     return {"reduce_hidden_grad": not hasattr(layer.weight, "device_mesh")}
 
 
-def _already_summed(loss: Tensor, labels: Tensor, **_: Any) -> Tensor:
-    return loss
-
-
-def serve(
-    head: Head,
-    theirs: Callable[..., Any],
-    wrapper: Any,
-    pred: Tensor,
-    labels: Tensor,
-    global_valid_tokens: Tensor | None = None,
-    **loss_inputs: Any,
-) -> Any:
-    """Replaces `ChunkedLossWrapper.__call__`."""
-    # Only the latest patch is in effect, so the call skips any earlier one.
-    call = functools.partial(stock(theirs), wrapper, pred, labels, global_valid_tokens, **loss_inputs)
-    if (layer := wrapper.lm_head) is None:  # torchtitan raises its own error for this.
-        return call()
-    if (why := why_stock(wrapper)) is not None:
-        head.patch._decline(why)
-        return call()
-    with (
-        shadowed(wrapper, "num_chunks", 1),
-        shadowed(layer, "forward", functools.partial(head.summed_loss, layer, labels)),
-        shadowed(wrapper.loss_fn, "fn", _already_summed),
-    ):
-        return call()
+_CALL = Seam(
+    LOSS,
+    "ChunkedLossWrapper.__call__",
+    Head._serve,
+    uses=("lm_head", "num_chunks", "loss_fn", "_gradient_backprop"),
+    # The first two are the count of tokens, as 0.3 and 0.4 name it.
+    further=("global_valid_tokens", "global_loss_token_counts", "loss_inputs"),
+)
+_CROSS_ENTROPY = Seam(
+    LOSS, "cross_entropy_loss", Head._already_summed, uses=("IGNORE_INDEX", "spmd_mesh_size", "current_spmd_mesh")
+)
+SEAMS = (_CALL, _CROSS_ENTROPY, Seam(LOSS, "CrossEntropyLoss.__call__", None, uses=("fn",)))

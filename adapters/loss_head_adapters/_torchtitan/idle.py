@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._patch import Patch, SharedReplacements
+from .._seams import Seam
 
 patches: list[Patch] = []
 _checked: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -38,17 +39,18 @@ def train_step(watched: list[Patch], theirs: Callable[..., Any], trainer: Any, *
     _checked.add(trainer)
     # A declined call has had its warning. An earlier pipeline stage has no head, and nor has a diffusion model.
     is_quiet = any(patch._served_gradient or patch.stats.declined != declined_before.get(patch) for patch in watched)
-    if watched and not is_quiet and any(getattr(part, "lm_head", None) is not None for part in trainer.model_parts):
-        name = type(trainer).__name__
-        watched[-1]._report_idle(f"loss-head did not serve the loss in the first step of {name}: {_cause(trainer)}")
+    engine = getattr(trainer, "engine", trainer)  # In 0.3 the Trainer itself holds the model and the loss.
+    if watched and not is_quiet and any(getattr(part, "lm_head", None) is not None for part in engine.model_parts):
+        name, cause = type(trainer).__name__, _cause(engine.loss_fn)
+        watched[-1]._report_idle(f"loss-head did not serve the loss in the first step of {name}: {cause}")
     return result
 
 
-def _cause(trainer: Any) -> str:
+def _cause(loss: Any) -> str:
     from torchtitan.components.loss import ChunkedLossWrapper
 
-    if not isinstance(trainer.loss_fn, ChunkedLossWrapper):
-        return not_chunked(type(trainer.loss_fn).__name__)
+    if not isinstance(loss, ChunkedLossWrapper):
+        return not_chunked(type(loss).__name__)
     return (
         "the step never reached the patched ChunkedLossWrapper.__call__. Other code overrides that method, the "
         "override is another trainer's, or a CUDA graph was captured before the patch"
@@ -58,3 +60,9 @@ def _cause(trainer: Any) -> str:
 def not_chunked(name: str) -> str:
     """Says why a loss that gets the model's logits is not served, and what to do."""
     return f"its loss is {name}, which gets logits. Only a ChunkedLossWrapper around CrossEntropyLoss is served"
+
+
+SEAMS = (
+    Seam("torchtitan.trainer", "Trainer.train_step", train_step),
+    Seam("torchtitan.trainer", "Trainer.__init__", None, uses=("model_parts", "loss_fn")),
+)

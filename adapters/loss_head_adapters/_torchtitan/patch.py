@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from .._common.errors import check_flags
 from .._patch import Patch, replace
 from . import idle
-from .head import Head, serve
+from .head import Head
 from .releases import check_release
 
 
@@ -37,9 +36,7 @@ def patch_torchtitan(
     from torchtitan.components.loss import ChunkedLossWrapper
 
     patch = head.patch
-    patch._cleanups.append(
-        replace(ChunkedLossWrapper, "__call__", functools.partial(serve, head), lambda: patch._active)
-    )
+    patch._cleanups.append(replace(ChunkedLossWrapper, "__call__", head.call, lambda: patch._active))
     return patch
 
 

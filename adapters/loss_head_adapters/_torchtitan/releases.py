@@ -5,29 +5,24 @@ from __future__ import annotations
 import importlib
 
 from .._common.errors import LoadError, describe, warn_at_caller
-from .._seams import Seam, first_difference
-from .head import serve
-from .idle import train_step
+from .._seams import first_difference
+from . import head, idle
 
-_KNOWN = "0.3"
-_LOSS = "torchtitan.components.loss"
-_SEAMS = (
-    Seam(_LOSS, "ChunkedLossWrapper.__call__", serve, uses=("lm_head", "num_chunks", "loss_fn", "_gradient_backprop")),
-    Seam(_LOSS, "CrossEntropyLoss.__call__", None, uses=("fn",)),
-    Seam(_LOSS, "cross_entropy_loss", None, uses=("IGNORE_INDEX", "spmd_mesh_size", "current_spmd_mesh")),
-    Seam("torchtitan.trainer", "Trainer.train_step", train_step, uses=("model_parts",)),
-)
+_TESTED = ("0.3.", "0.4.")
+_KNOWN = "loss-head knows torchtitan 0.3 and 0.4"
 
 
 def release_fault() -> str | None:
     """Says why the installed torchtitan cannot be patched, or returns None if it can."""
+    name = "torchtitan"
     try:
-        version = importlib.import_module("torchtitan").__version__
-    except (ImportError, AttributeError) as error:
-        return f"this needs torchtitan {_KNOWN}, which does not import ({describe(error)})"
-    if (difference := first_difference(_SEAMS)) is None:
+        name += f" {importlib.import_module('torchtitan').__version__}"
+        importlib.import_module("torchtitan.trainer")
+    except Exception as error:  # Beside a torch that does not suit it, torchtitan raises errors of several kinds.
+        return f"{_KNOWN}, and {name} does not import ({describe(error)})"
+    if (difference := first_difference(head.SEAMS + idle.SEAMS)) is None:
         return None
-    return f"loss-head knows torchtitan {_KNOWN}, and {version} differs: {difference}"
+    return f"{_KNOWN}, and {name} differs: {difference}"
 
 
 def check_release() -> None:
@@ -35,6 +30,5 @@ def check_release() -> None:
     if (fault := release_fault()) is not None:
         raise LoadError(fault)
     version = importlib.import_module("torchtitan").__version__
-    if not version.startswith(f"{_KNOWN}."):
-        untested = f"{version} is untested, but the methods that the patch replaces take the same parameters"
-        warn_at_caller(f"loss-head knows torchtitan {_KNOWN}. {untested}", UserWarning)
+    if not version.startswith(_TESTED):
+        warn_at_caller(f"{_KNOWN}. {version} is untested, but it has the methods that the patch needs", UserWarning)

@@ -12,9 +12,15 @@ from .._common.operands import hooks_on_outputs, operand_fault, transform_fault
 from .._patch import module_of
 from .._transformers.head_module import hook_fault
 
+LOSS = "torchtitan.components.loss"
+_CROSS_ENTROPY = f"{LOSS}.cross_entropy_loss"
+_MULTI_TOKEN = "torchtitan.models.deepseek_v3.mtp.MTPLoss"
+_LINEAR = "torchtitan.models.common.linear.linear.Linear"
 _SOFT_CAPPED = "torchtitan.models.muse_glimmer.model.SoftCappedLinear.forward"
-_PARALLELIZED = "torchtitan.protocols.module.Module.parallelize.<locals>.forward_with_redistribution"
-_CROSS_ENTROPY = "torchtitan.components.loss.cross_entropy_loss"
+_PARALLELIZED = (
+    "torchtitan.protocols.module.Module.parallelize.<locals>.forward_with_redistribution",  # 0.3
+    "torchtitan.models.base.module.Module._parallelize.<locals>.forward_with_redistribution",  # 0.4
+)
 
 
 def _name(function: Any) -> str:
@@ -44,11 +50,17 @@ def why_stock(wrapper: Any) -> str | None:
 def _loss_fault(wrapper: Any) -> str | None:
     from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
 
-    if wrapper._gradient_backprop is not ChunkedLossWrapper._gradient_backprop:
+    backward = inspect.getattr_static(wrapper, "_gradient_backprop")
+    if backward is not inspect.getattr_static(ChunkedLossWrapper, "_gradient_backprop"):
         return f"{type(wrapper).__name__} has a backward of its own"
-    if type(wrapper.loss_fn) is not CrossEntropyLoss:
-        return f"its loss_fn is {type(wrapper.loss_fn).__name__}, and only CrossEntropyLoss is served"
+    kind = type(wrapper.loss_fn)
+    # From 0.4 on, MTPLoss is a CrossEntropyLoss that adds up the weighted losses of several predictions.
+    is_multi_token = f"{kind.__module__}.{kind.__name__}" == _MULTI_TOKEN and issubclass(kind, CrossEntropyLoss)
+    if kind is not CrossEntropyLoss and not is_multi_token:
+        return f"its loss_fn is {kind.__name__}, and only CrossEntropyLoss is served"
     function = wrapper.loss_fn.fn
+    if module_of(function) == "torchtitan.distributed.local_compile":  # 0.4 compiles it inside this wrapper.
+        function = function.__wrapped__
     if _name(getattr(function, "_torchdynamo_orig_callable", function)) != _CROSS_ENTROPY:
         return "other code has replaced its cross_entropy_loss"
     return None
@@ -56,12 +68,14 @@ def _loss_fault(wrapper: Any) -> str | None:
 
 def _forward_fault(layer: Any) -> str | None:
     forward = layer.forward
-    if _name(forward) == _PARALLELIZED:
+    if _name(forward) in _PARALLELIZED:
         forward, layouts = inspect.getclosurevars(forward).nonlocals["fn"], layer._sharding_config
         if layouts.in_dst_shardings not in (None, layouts.in_src_shardings):
             return "the sharding_config of lm_head redistributes its input"
     function = getattr(forward, "__func__", None)
-    if function is not nn.Linear.forward and _name(function) != _SOFT_CAPPED:
+    is_linear = function is nn.Linear.forward or _name(function) in (f"{_LINEAR}.forward", _SOFT_CAPPED)
+    # In 0.4 the forward calls `_linear`, which LoRA, the quantised layers and HiMidLoLinear override.
+    if not is_linear or (hasattr(layer, "_linear") and _name(layer._linear) != f"{_LINEAR}._linear"):
         return f"lm_head is a {type(layer).__name__} with a forward of its own"
     return transform_fault(*logit_transform(layer).values())
 
