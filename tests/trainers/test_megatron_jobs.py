@@ -21,6 +21,7 @@ from mishaps import ObjectWrapper, function_wrapper, runs_out_of_memory, short_o
 if importlib.util.find_spec("megatron") is None:
     pytest.skip("Megatron-Core is not installed", allow_module_level=True)
 
+FUSED_LOSS = {"cross_entropy_loss_fusion": True}  # With this the ranks also agree on their backend.
 BOTH_HEADS = pytest.mark.parametrize("flags", [(True, False), (False, True)], ids=["fused", "from logits"])
 
 
@@ -123,7 +124,7 @@ def unwrapping(function):
 
 
 def held_group(_, flags):
-    stock, model = models.step(models.model(sequence_parallel=True)), models.model(sequence_parallel=True)
+    stock, model = models.step(models.model(sequence_parallel=True)), models.model(sequence_parallel=True, **FUSED_LOSS)
     model.tp_group = HeldGroup(model.tp_group)
     if flags[0]:
         model.output_layer.tp_group = model.tp_group

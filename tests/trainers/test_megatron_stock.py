@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
@@ -125,6 +126,21 @@ def new_parameter_of_a_deferred_head(_, name):
 @pytest.mark.parametrize("name", ["output_layer", "compute_language_model_loss"])
 def test_a_new_parameter_makes_the_logits_of_the_one_head_that_sets_it(ranks, name):
     assert ranks.run(4, new_parameter_of_a_deferred_head, name) == [[(4, 0), (2, 2)]] * 4
+
+
+def whole_graph(_):
+    """The ranks cannot agree on their backend inside a graph."""
+    model, labels = models.model(**NATIVE), models.batch()["labels"].clamp_min(0)
+    logits = torch.randn(models.LENGTH, models.BATCH, models.VOCAB // 2, device=DEVICE)
+    expected = model.compute_language_model_loss(labels, logits.clone())
+    with patched() as patch, mock.patch.dict("os.environ", TORCHDYNAMO_DISABLE="0"):
+        loss = torch.compile(lambda: model.compute_language_model_loss(labels, logits), fullgraph=True, backend="eager")
+        torch.testing.assert_close(loss(), expected, atol=1e-4, rtol=1e-4)
+    return patch.stats.served
+
+
+def test_a_fused_loss_is_served_in_a_whole_graph(ranks):
+    assert ranks.run(4, whole_graph) == [1] * 4
 
 
 def on_the_torch_backend(_, settings):
