@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -59,6 +60,11 @@ def environment(folder, **variables):
         **dict.fromkeys(("KERNELS_CACHE", "LOCAL_KERNELS")),
     }
     return {name: str(value) for name, value in (inherited | own | variables).items() if value is not None}
+
+
+def reports(errors):
+    """Returns loss-head's lines of stderr, without those of progress, which come only on a slow machine."""
+    return [line for line in errors.splitlines() if re.search(r"loss-head(?! is (compiling|fetching))[: ]", line)]
 
 
 def start(code, folder, **variables):

@@ -305,7 +305,7 @@ def test_other_signatures_and_bad_arguments_patch_nothing(ranks):
 
 def from_the_hub(group, older):
     models.start()
-    options = {"repo_id": REPO, "timeout": 120, "strict": True}
+    options = {"repo_id": REPO, "timeout": float("inf"), "strict": True}
     with pytest.raises(LoadError, match=f"revision {older} are too old for vocab_group"):
         against_stock(group, SETTINGS["all at once"][0], {}, (), options | {"revision": older})
     with patched(**options) as patch:

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from build_variants import ROOT
-from processes import RUN, environment
+from processes import HANG_SECONDS, RUN, environment, reports
 
 if importlib.util.find_spec("megatron") is None:
     pytest.skip("Megatron-Core is not installed", allow_module_level=True)
@@ -34,9 +34,9 @@ def run_example(folder, ranks, edits):
     variables["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'examples'}"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     command = [*RUN, "--", *torchrun, "program.py", "--steps=2"]
-    process = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=400)
+    process = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=HANG_SECONDS)
     assert process.returncode == 0, process.stderr[-4000:]
-    lines = [line for line in process.stderr.splitlines() if re.search(r"loss-head[: ]", line)]
+    lines = reports(process.stderr)
     return sorted(re.sub(r" on (torch|triton)", "", line) for line in lines)
 
 

@@ -11,7 +11,7 @@ import torch
 
 import tiny
 from loss_head_adapters._cli import main
-from processes import RUN, SUPPORT, environment
+from processes import HANG_SECONDS, RUN, SUPPORT, environment, reports
 
 pytest.importorskip("trl")
 
@@ -48,9 +48,11 @@ def run(folder, *arguments, code, first=(), **variables):
     (folder / "program.py").write_text(START + code)
     variables = environment(folder, TRITON_INTERPRET=None, OMP_NUM_THREADS=1, **variables)
     variables["PYTHONPATH"] = os.pathsep.join(map(str, [*first, variables["PYTHONPATH"], SUPPORT]))
-    process = subprocess.run([*RUN, *arguments], cwd=folder, env=variables, capture_output=True, text=True, timeout=400)
+    process = subprocess.run(
+        [*RUN, *arguments], cwd=folder, env=variables, capture_output=True, text=True, timeout=HANG_SECONDS
+    )
     assert process.returncode == 0, process.stderr[-4000:]
-    lines = [line for line in process.stderr.splitlines() if re.search(r"loss-head[: ]", line)]
+    lines = reports(process.stderr)
     return process.stdout, [re.sub(r" on (torch|triton)", "", line) for line in lines]
 
 

@@ -13,7 +13,7 @@ import torch
 
 from build_variants import ROOT
 from loss_head_adapters import FallbackWarning, LoadError, _torchtitan, patch_torchtitan
-from processes import RUN, environment, run
+from processes import HANG_SECONDS, RUN, environment, reports, run
 from torchtitan_runs import is_0_3
 
 torchtitan = pytest.importorskip("torchtitan")
@@ -129,8 +129,8 @@ def test_the_example_under_loss_head_run(tmp_path, has_override):
     variables["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'examples'}"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=1"]
     command = [*RUN, "--strict", "--", *torchrun, "program.py"]
-    process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=400)
+    process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=HANG_SECONDS)
     assert process.returncode == 0, process.stderr[-4000:]
     name = "the program's own patch_torchtitan" if has_override else "patch_torchtitan"
-    lines = [line for line in process.stderr.splitlines() if re.search(r"loss-head[: ]", line)]
+    lines = reports(process.stderr)
     assert lines == [f"loss-head (rank 0): served 10 with {name} on torch"]

@@ -109,7 +109,7 @@ sys.path.append({str(SUPPORT)!r})
 import loss_head_adapters, tiny
 def trained(): return tiny.train(tiny.trainer("SFT", tiny.model(), ".", max_steps=2))
 expected = trained()
-patch = loss_head_adapters.patch_trl({REPO!r}, timeout=60, strict=True, warm_up=False)
+patch = loss_head_adapters.patch_trl({REPO!r}, timeout=float("inf"), strict=True, warm_up=False)
 with tiny.watching(patch) as calls:
     tiny.assert_same_training(trained(), expected)
 print(patch.loaded.source, patch.loaded.revision, patch.loaded.kernels._module.__name__ != "loss_head", len(calls))

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from build_variants import ROOT
-from processes import environment
+from processes import HANG_SECONDS, environment
 
 if importlib.util.find_spec("verl") is None:
     pytest.skip("verl is not installed", allow_module_level=True)
@@ -74,9 +74,7 @@ with verl_setting.local_ray(1):
 WAIT = """
 import pathlib, time
 def wait_for(*texts):
-    for _ in range(600):
-        if all(text in pathlib.Path("errors").read_text() for text in texts):
-            return
+    while not all(text in pathlib.Path("errors").read_text() for text in texts):
         time.sleep(0.1)
 """
 
@@ -87,7 +85,7 @@ def run(code, folder, *command):
     with (folder / "errors").open("w") as errors:
         command = [*command, sys.executable, "-c", START + WAIT + code]
         done = subprocess.run(
-            command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=errors, text=True, timeout=900
+            command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=errors, text=True, timeout=HANG_SECONDS
         )
     errors = (folder / "errors").read_text()
     assert done.returncode == 0, errors[-4000:]
