@@ -72,3 +72,20 @@ def test_a_head_that_cannot_be_served_is_smoothed_by_the_trainer(tmp_path):
         actual = train(ours)
     assert_same_training(actual, train(stock))
     assert [warning.category for warning in caught].count(FallbackWarning) == 1
+
+
+def test_a_keyword_that_a_later_trainer_gives_its_smoother_declines_the_call(tmp_path, monkeypatch):
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    def smooth(*args, factor=1, theirs=LabelSmoother.__call__, **kwargs):
+        return factor * theirs(*args, **kwargs)
+
+    def compute_loss(trainer, model, inputs, **_):
+        return trainer.label_smoother(model(input_ids=inputs["input_ids"]), inputs["labels"], True, factor=3)
+
+    monkeypatch.setattr(LabelSmoother, "__call__", smooth)
+    monkeypatch.setattr(transformers.Trainer, "compute_loss", compute_loss)
+    stock, ours = (tiny.trainer("plain", tiny.model(), tmp_path, max_steps=1, **SMOOTHED) for _ in range(2))
+    expected = train(stock)
+    with patched(ours.model), pytest.warns(FallbackWarning, match="stock path"):
+        assert_same_training(train(ours), expected)

@@ -24,7 +24,7 @@ def with_smoothing_served(compute_loss: Callable[[], Any], trainer: Any, model: 
 def _smoothed_loss(theirs: Any, outputs: Any, labels: Tensor, shift_labels: bool = False, **count: Any) -> Tensor:
     """Takes the arguments of the `LabelSmoother` that is `theirs`. Only later releases pass `num_items_in_batch`."""
     logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
-    if not is_stand_in(logits):
+    if not is_stand_in(logits) or count.keys() - {"num_items_in_batch"}:  # The smoother's reads then decline the call.
         return theirs(outputs, labels, shift_labels, **count)
     if labels.ndim == logits.ndim:
         labels = labels.squeeze(-1)
