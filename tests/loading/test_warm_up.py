@@ -176,6 +176,50 @@ def test_a_fault_is_found_with_the_calls_own_options_though_its_batch_would_hide
             loaded.kernels.linear_cross_entropy(**inputs, softcap=30.0)
 
 
+@pytest.mark.parametrize("way", ["under autocast", "after a warm-up", "compiled", "by the backend's name"])
+def test_a_fault_in_one_dtype_gets_out_by_no_way(way, monkeypatch):
+    from loss_head import _triton
+
+    def score_block(block, *args, real=_triton.score_block):
+        real(block._replace(weight=block.weight / 2) if block.weight.dtype == torch.float16 else block, *args)
+
+    monkeypatch.setattr(_triton, "score_block", score_block)
+    loaded, inputs = load(), head(5, vocab=40, dtype=torch.float32, train=())
+    function, halves = loaded.kernels.linear_cross_entropy, {name: inputs[name].half() for name in ("hidden", "weight")}
+    expected = loss_head.linear_cross_entropy(**inputs | halves, backend="torch").loss
+    function(**inputs)
+    if way == "after a warm-up":
+        loaded.warm_up(16, 40, functions=["linear_cross_entropy"], frozen=True)
+    function = torch.compile(function, fullgraph=True, backend="eager") if way == "compiled" else function
+
+    def call():
+        if way == "by the backend's name":
+            with pytest.raises(LoadError, match="backend='triton' cannot serve"):
+                function(**inputs, backend="triton")
+        return function(**inputs).loss
+
+    with pytest.warns(FallbackWarning, match="is wrong"), torch.autocast(DEVICE.type, torch.float16):
+        loss = call()
+    torch.compiler.reset()
+    assert torch.equal(loss, expected)
+
+
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 4), reason="this Python starts no thread at that time")
+def test_a_first_call_may_come_after_the_main_thread_has_ended(tmp_path):
+    code = """
+import threading, loss_head_adapters
+def train():
+    threading.main_thread().join()
+    loaded = loss_head_adapters.load(strict=True)
+    with torch.no_grad():
+        loaded.kernels.linear_cross_entropy(hidden, weight, labels)
+    print(loaded.backend)
+import loss_head, loss_head._triton, torch._dynamo
+threading.Thread(target=train).start()
+"""
+    assert run(code, tmp_path).strip() == "triton"
+
+
 def test_a_slow_check_says_what_it_is_doing(monkeypatch, capsys):
     def slow_check(*_):
         for timer in [thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)]:

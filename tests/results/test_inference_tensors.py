@@ -109,3 +109,11 @@ def test_a_buffer_that_backward_could_not_write_is_refused():
     frozen = inputs | {"weight": inputs["weight"].detach()}
     loss_head.linear_cross_entropy(**frozen, weight_grad=buffer).loss.backward()
     assert not buffer.any()
+
+
+def test_backward_may_run_under_an_autocast_of_another_dtype():
+    inputs = head(dtype=torch.float16, train=("hidden",))
+    loss = loss_head.linear_cross_entropy(**constants_from_inference_mode(inputs), backend="torch").loss
+    (expected,) = torch.autograd.grad(loss, inputs["hidden"], retain_graph=True)
+    with torch.autocast(loss.device.type, torch.bfloat16):
+        assert torch.equal(torch.autograd.grad(loss, inputs["hidden"])[0], expected)

@@ -68,3 +68,13 @@ def test_a_checkpoint_frees_the_scratch(offloaded, monkeypatch):
     gc.collect()
     assert [buffer() is None for buffer in buffers] == [False, True]
     assert same_bits(*(torch.autograd.grad(each, inputs["weight"])[0] for each in (plain, loss)))
+
+
+def test_a_saved_input_may_still_change_where_torch_allows_that():
+    inputs = head()
+    expected = torch.autograd.grad(total("linear_logprobs", inputs, backend="torch"), inputs["weight"])
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        hidden = inputs["hidden"].clone()
+        loss = total("linear_logprobs", inputs | {"hidden": hidden}, backend="torch")
+        hidden.mul_(2)
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs["weight"]), expected)

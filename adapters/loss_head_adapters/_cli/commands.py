@@ -115,7 +115,7 @@ def _warm_up(arguments: argparse.Namespace) -> int:
         os.environ["TRITON_CACHE_DIR"] = str(cache)
     started = time.perf_counter()
     loaded = _loader(arguments)(strict=True)
-    loaded._check_all()
+    loaded._check_defaults()
     print(f"Loaded and checked {loaded.revision} ({loaded.source}) in {time.perf_counter() - started:.1f} s.")
     if None not in sizes:
         started = time.perf_counter()

@@ -132,7 +132,7 @@ def diagnose(load: Callable[[], Loaded]) -> dict[str, Any]:
         try:
             report["device"] = _device_name()
             loaded, device = load(), current_device()
-            loaded._check_all()
+            loaded._check_defaults()
             report |= {"source": loaded.source, "revision": loaded.revision, "backend": loaded.backend}
             report["self_check"] = "failed"
             if fault := in_plain_torch(functools.partial(_fault_against_fp64, loaded, device), device):

@@ -14,7 +14,7 @@ from .._common.compiler import constant_result
 from .._common.device import current_device, device_type, expects_triton, gpu_fault
 from .._common.errors import LoadError, warn_of_fallback
 from .._common.functions import FUNCTIONS
-from .._warmup.first_call import device_of_call, kind_of_call, rehearsal_of_call
+from .._warmup.first_call import dtype_of_call, kind_of_call, rehearsal_of_call, rows_of_call
 from .._warmup.rehearsal import Model, Rehearsal, rehearsal_for, self_check
 from .._warmup.warm_up import check_options, in_plain_torch, triton_fault
 from .builds import Found, Source
@@ -41,7 +41,8 @@ class Kernels:
 
     def _call(self, name: str, args: tuple[Any, ...], backend: str, options: dict[str, Any]) -> Any:
         options = self._understood(options)
-        backend = self._owner._backend_for(name, args, options) if backend == "auto" else backend
+        if backend in ("auto", "triton"):
+            backend = self._owner._checked_backend(backend, name, args, options)
         try:
             return getattr(self._module, name)(*args, backend=backend, **options)
         except TypeError as error:
@@ -74,16 +75,16 @@ class Loaded:
     def __init__(self, found: Found, find_again: Callable[[], Found], strict: bool, warm_up: bool) -> None:
         self._found, self._find_again, self._strict, self._checks = found, find_again, strict, warm_up
         self._kernels, self._auto = Kernels(found.module, self), "torch"
+        self._device_type = device_type()
         self._fault: str | None = None
-        # These are the kinds of call that have been checked, and the names of the functions that need no further check.
-        self._checked: set[Any] = set()
+        self._checked: set[Any] = set()  # These are the kinds of call that need no further check.
         self._checking = threading.Lock()
-        # A graph has no real call to start a check, so all the functions are checked when one is first traced.
-        self._check_before_tracing = constant_result(lambda: self._check_all() if self._checks else None)
+        # A graph has no real call to start a check, so a function is checked at its defaults when it is traced.
+        self._check_when_traced = constant_result(lambda *args: self._check_defaults(*args) if self._checks else None)
         if not expects_triton():
             return
         # On a GPU we keep "auto", so that an occasional call with CPU tensors still works.
-        self._auto = "triton" if strict or device_type() == "cpu" else "auto"
+        self._auto = "triton" if strict or self._device_type == "cpu" else "auto"
         if importlib.util.find_spec("triton") is None:
             self._fall_back("Triton is not installed")
         elif warm_up:
@@ -107,7 +108,7 @@ class Loaded:
     def backend(self) -> Literal["triton", "torch"]:
         """The backend of the next call. A function's first call turns it to "torch" if Triton fails its check."""
         if torch.compiler.is_compiling():
-            self._check_before_tracing()
+            self._check_when_traced()
         return "torch" if self._auto == "torch" else "triton"
 
     def warm_up(
@@ -169,25 +170,31 @@ class Loaded:
         rehearsal = rehearsal_for(self._found.module, model, functions, differentiate, options)
         check_options(self._found.module, rehearsal)
         if self.backend == "triton":
-            self._check(rehearsal, device := current_device(), *(call.function for call in rehearsal.calls))
+            device = current_device()
+            self._check(rehearsal, device, *(("warmed up", call.function, dtype) for call in rehearsal.calls))
             if device.type != "cpu":  # NCCL and vLLM allocate outside torch's pool, so the driver gets the memory back.
                 in_plain_torch(torch.get_device_module(device).empty_cache, device)
 
-    def _backend_for(self, function: str, args: tuple[Any, ...], options: dict[str, Any]) -> str:
-        """Returns what "auto" means in this call. The first call of each kind waits for a check of its kernels."""
-        if self.backend == "torch" or not self._checks or torch.compiler.is_compiling() or function in self._checked:
-            return self._auto
-        if (kind := kind_of_call(function, args, options)) not in self._checked:
-            device = device_of_call(args, options)
-            # A check waits for the GPU, which the capture of a CUDA graph forbids. The calls before it have had one.
-            if device is not None and device.type == device_type() and not _is_capturing(device):
-                self._check(rehearsal_of_call(self._found.module, function, args, options), device, kind)
-        return self._auto
+    def _checked_backend(self, asked: str, function: str, args: tuple[Any, ...], options: dict[str, Any]) -> str:
+        """Returns the backend of a call that asks for "auto" or "triton". The first of each kind waits for a check."""
+        rows = rows_of_call(args, options) if self._checks else None
+        if rows is not None and rows.device.type == self._device_type:
+            if torch.compiler.is_compiling():
+                self._check_when_traced((function,), dtype_of_call(rows))
+            elif self._auto != "torch" and ("warmed up", function, dtype_of_call(rows)) not in self._checked:
+                kind = kind_of_call(function, rows, args, options)
+                # A check waits for the GPU, which the capture of a CUDA graph forbids. The calls before it had one.
+                if kind not in self._checked and not (rows.is_cuda and torch.cuda.is_current_stream_capturing()):
+                    self._check(rehearsal_of_call(self._found.module, function, args, options), rows.device, kind)
+        if asked == "triton" and self._fault is not None:
+            raise LoadError(f"backend='triton' cannot serve: {self._fault}")
+        return self._auto if asked == "auto" else asked
 
-    def _check_all(self) -> None:
-        """Checks each function once, whether or not the program will call it."""
-        if self._auto != "torch" and FUNCTIONS not in self._checked:
-            self._check(self_check(), current_device(), FUNCTIONS)
+    def _check_defaults(self, functions: tuple[str, ...] = FUNCTIONS, dtype: torch.dtype = torch.bfloat16) -> None:
+        """Checks each of these functions with its default options, whether or not the program will call it."""
+        unchecked = [name for name in functions if (name, dtype) not in self._checked]
+        if self._auto != "torch" and unchecked:
+            self._check(self_check(unchecked, dtype), current_device(), *((name, dtype) for name in unchecked))
 
     def _check(self, rehearsal: Rehearsal, device: torch.device, *covered: Any) -> None:
         with self._checking:  # DataParallel calls from several threads.
@@ -215,10 +222,6 @@ class Loaded:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the request to load, because another process cannot import a Hub module by name."""
         return _load_again, (self._find_again, self._strict, self._checks, self._fault)
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _load_again(find: Callable[[], Found], strict: bool, warm_up: bool, fault: str | None) -> Loaded:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.operands import DTYPES
 from .rehearsal import Model, Rehearsal, rehearsal_for, rehearsed_keywords, self_check
 from .warm_up import check_options
 
@@ -23,15 +24,31 @@ _ROWS = 4096
 _NOT_COPIED = {"bias", "low_rank", "differentiate", "vocab_size", "memory_budget", "num_items_in_batch"}
 
 
-def kind_of_call(function: str, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+def rows_of_call(args: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+    """Returns the hidden states or the logits, or None if the call has no such tensor and is going to raise."""
+    rows = args[0] if args else options.get("hidden", options.get("logits"))
+    return rows if isinstance(rows, Tensor) and rows.dtype in DTYPES and rows.ndim > 0 else None
+
+
+def dtype_of_call(rows: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(rows.device.type) if torch.is_autocast_enabled(rows.device.type) else rows.dtype
+
+
+def kind_of_call(function: str, rows: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
     """Returns a key that two calls share if one check covers both. Every call computes it, so it must be quick."""
-    values = *args, *options.values()
-    kinds = [(value.dtype, value.requires_grad) if isinstance(value, Tensor) else value is None for value in values]
-    return function, torch.is_grad_enabled(), *options, *kinds
+    modes = torch.is_grad_enabled(), dtype_of_call(rows)
+    return function, rows.shape[-1], *modes, *options, *map(_kind, args), *map(_kind, options.values())
 
 
-def device_of_call(args: tuple[Any, ...], options: dict[str, Any]) -> torch.device | None:
-    return getattr(args[0] if args else options.get("hidden", options.get("logits")), "device", None)
+def _kind(value: Any) -> Any:
+    """Other kernels serve a number that is 0 or 1, as `beta` and `top_k` may be, and each list of `outputs`."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, Tensor):
+        return value.dtype, value.requires_grad
+    if isinstance(value, (int, float)):
+        return value == 0, value == 1
+    return tuple(map(_kind, value)) if isinstance(value, (tuple, list)) else type(value)
 
 
 def rehearsal_of_call(module: ModuleType, function: str, args: tuple[Any, ...], options: dict[str, Any]) -> Rehearsal:

@@ -155,9 +155,9 @@ def _without_labels(call: Call) -> list[Call]:
     return [Call(call.function, (), {**call.options, "outputs": outputs}, labelled=False)]
 
 
-def self_check(functions: Iterable[str] = FUNCTIONS) -> Rehearsal:
+def self_check(functions: Iterable[str] = FUNCTIONS, dtype: torch.dtype = torch.bfloat16) -> Rehearsal:
     """Lists one forward and backward of each function, with default options on a small head."""
-    model = Model(64, 1040, torch.bfloat16, False, False, 1040, 64, torch.bfloat16, False, 0, 0)
+    model = Model(64, 1040, dtype, False, False, 1040, 64, dtype, False, 0, 0)
     calls = [Call(name, ("logprobs" if name.endswith("logprobs") else "loss",), {}) for name in functions]
     return Rehearsal(model, calls, 48)
 

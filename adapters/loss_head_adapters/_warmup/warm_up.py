@@ -7,8 +7,9 @@ import contextvars
 import dataclasses
 import errno
 import math
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from types import ModuleType
 from typing import TypeVar
 
@@ -36,15 +37,20 @@ def in_plain_torch(function: Callable[[], _Result], device: torch.device) -> _Re
     The caller may be in the middle of a model's forward or backward: under autocast or inference mode, in a checkpoint,
     or under a tool that counts or traces operations. Torch keeps all of that for each thread.
     """
+    outcome: Future[_Result] = Future()
 
-    def call() -> _Result:
-        if device.type != "cpu":
-            torch.get_device_module(device).set_device(device)
-        with torch.autograd.set_multithreading_enabled(False):  # The caller may be autograd's thread for the device.
-            return function()
+    def call() -> None:
+        try:
+            if device.type != "cpu":
+                torch.get_device_module(device).set_device(device)
+            with torch.autograd.set_multithreading_enabled(False):  # The caller may be autograd's thread.
+                outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    with ThreadPoolExecutor(1, "loss-head") as thread:
-        return thread.submit(call).result()
+    # An executor would refuse the work once the main thread has ended, and a program may train in another.
+    threading.Thread(target=call, name="loss-head").start()
+    return outcome.result()
 
 
 def _run(module: ModuleType, call: Call, inputs: Inputs, **overrides: object) -> dict[str, Tensor]:

@@ -65,7 +65,7 @@ def _sharing_memory(value: Tensor) -> Tensor:
 def _checksum(head: Tensor) -> Tensor:
     """Returns the bits of the sums of the head's rows and columns, which take no copy of it."""
     # Naming the dtype keeps autocast from widening the head.
-    return torch.cat([head.sum(dim, dtype=head.dtype) for dim in (0, 1)]).view(torch.uint8)
+    return torch.cat([head.sum(dim, dtype=head.dtype).view(torch.uint8) for dim in (0, 1)])
 
 
 def unless_changed(ctx: Any, inputs: Inputs, upstream: Outputs) -> Outputs:

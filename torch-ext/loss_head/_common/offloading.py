@@ -13,12 +13,18 @@ import torch
 
 _Result = TypeVar("_Result")
 _autograd: Any = torch._C._autograd
+# These hooks move nothing. They are those of checkpointing and of `allow_mutation_on_saved_tensors`.
+_KEPT = ("torch.utils.checkpoint.", "torch.autograd.graph._swap_with_cloned.")
+
+
+def _name(hook: Any) -> str:
+    return f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
 
 
 def without_offloading(function: Callable[..., _Result], *args: Any) -> _Result:
     """Calls `function` with the innermost saved-tensor hooks taken off, down to those of any checkpoint."""
     hooks = _autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None or getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
+    if hooks is None or _name(hooks[0]).startswith(_KEPT):
         return function(*args)
     _autograd._pop_saved_tensors_default_hooks()
     try:
@@ -28,5 +34,5 @@ def without_offloading(function: Callable[..., _Result], *args: Any) -> _Result:
 
 
 def is_checkpointed() -> bool:
-    """Returns whether this call is inside a checkpoint, which will run it again in backward."""
+    """Returns whether this call is inside a checkpoint, which will run it again, or under other hooks that stay."""
     return without_offloading(_autograd._top_saved_tensors_default_hooks, True) is not None

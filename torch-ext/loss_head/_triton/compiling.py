@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -45,6 +46,12 @@ def compile_only() -> Iterator[None]:
             yield
     finally:
         is_compile_only.reset(token)
+
+
+def launched_once(function: Callable[..., None]) -> Callable[..., None]:
+    """Runs `function` once for each set of arguments. A call that only compiles does not count as that run."""
+    cached = functools.cache(lambda compiles_only, *args: function(*args))
+    return functools.wraps(function)(lambda *args: cached(is_compile_only.get(), *args))
 
 
 def note_launch_time(seconds: float) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
@@ -11,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.tiling import TILE_ROWS, col_pitch
-from .compiling import is_compile_only
+from .compiling import is_compile_only, launched_once
 from .launcher import launch
 from .tiles import rows_per_program
 
@@ -83,7 +82,7 @@ def move_rows(values: Tensor, order: Tensor) -> None:
     launch(move_rows_kernel, math.ceil(rows / _ROWS), bits, order, rows, values.stride(0), ROWS=_ROWS, COLS=_COLS)
 
 
-@functools.cache
+@launched_once
 def compile_for(device: torch.device) -> None:
     """Compiles the kernels that move rows. Only long calls launch them, and a new token count must compile nothing."""
     order, _ = list_live(torch.ones(1, dtype=torch.float32, device=device), 1)

@@ -5,7 +5,6 @@ Where cuBLAS is faster, it takes the product instead.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch import Tensor
 from .._common import matmul
 from .._common.tiling import round_up
 from . import live, tiles
+from .compiling import launched_once
 from .gemm import NO_STRIDES, Strides, column_parts, constants_of, locate, main_loop, schedule
 from .intrinsics import add_to_tile, narrow
 from .launcher import descriptor, launch
@@ -212,7 +212,7 @@ def _is_faster(rows: int, cols: int, depth: int, add: bool, device: torch.device
     return rows * cols >= _LEAST_FILL * waves * processors * tile.rows * tile.cols
 
 
-@functools.cache
+@launched_once
 def _compile_both_ways(
     device: torch.device,
     dtypes: tuple[torch.dtype, ...],

@@ -5,7 +5,6 @@ Lanes past the last token repeat it, and so need no mask.
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
@@ -14,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.blocks import Gather
+from .compiling import launched_once
 from .intrinsics import narrow
 from .launcher import launch
 from .numerics import LEAST_SIZE, fp16_unit
@@ -34,7 +34,7 @@ def scale_states(states: tl.tuple, numbers: tl.tensor, scale: tl.tensor, stop: t
         tl.store(states.out + numbers.to(tl.int64)[:, None] * width + inner, values, inner < width)
 
 
-@functools.cache
+@launched_once
 def compile_unfused(device: torch.device, dtype: torch.dtype, width: int) -> None:
     """Longer calls scale their hidden states with `scale_rows` instead, and a new token count must compile nothing."""
     states = torch.zeros(1, width, dtype=dtype, device=device)
