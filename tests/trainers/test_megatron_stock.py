@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import megatron_models as models
-from fallen_back import WHY_SLOWER, triton_has_failed
 from harness import BF16, DEVICE, FP16, FP32, relative_error
 from loss_head_adapters import FallbackWarning, LoadError, patch_megatron
 from loss_head_adapters._megatron.rules import language_module
 from megatron_models import assert_same_step, patched
 from next_release import WHY, add_parameter
+from old_gpu import WHY_SLOWER, on_an_old_gpu
 
 if importlib.util.find_spec("megatron") is None:
     pytest.skip("Megatron-Core is not installed", allow_module_level=True)
@@ -144,15 +144,13 @@ def test_a_fused_loss_is_served_in_a_whole_graph(ranks):
 
 
 def on_the_torch_backend(_, settings):
-    """Triton has failed on one rank of each pair that shares a head."""
-    model = models.model(BF16, **settings)
-    stock, has_failed = models.step(models.model(BF16, **settings)), model.tp_group.rank() == 1
+    model, stock = models.model(BF16, **settings), models.step(models.model(BF16, **settings))
     report = pytest.warns(FallbackWarning, match=WHY_SLOWER) if settings else contextlib.nullcontext()
-    with triton_has_failed(has_failed), patch_megatron(warm_up=False) as patch, report:
+    with on_an_old_gpu(), patch_megatron(warm_up=False) as patch, report:
         assert_same_step(models.step(model), stock, BF16)
     return patch.stats.served
 
 
 @pytest.mark.parametrize(("settings", "served"), [({}, 2), (NATIVE, 0)], ids=["unfused", "native"])
-def test_the_torch_backend_leaves_a_fused_loss_in_place_on_every_rank(ranks, settings, served):
+def test_an_old_gpu_keeps_a_fused_loss(ranks, settings, served):
     assert ranks.run(4, on_the_torch_backend, settings) == [served] * 4

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import processes
-from fallen_back import WHY_SLOWER, triton_has_failed
 from loss_head_adapters import LoadError, patch_verl
 from next_release import WHY, add_parameter
+from old_gpu import WHY_SLOWER, on_an_old_gpu
 from ranks import RANKS
 
 if importlib.util.find_spec("verl") is None:
@@ -407,13 +407,13 @@ def test_a_new_parameter_declines_only_the_steps_that_set_it(run, method):
 
 
 def on_the_torch_backend(verl, folder, family, kernels):
-    """Without Liger installed, verl runs its torch head under that name. One rank's Triton has failed."""
+    """Without Liger installed, verl runs its torch head under that name."""
     fused = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
     with verl.built(folder, family, tied=True, strategy="fsdp") as engine:
         expected = verl.step(engine, verl.batch(engine), verl.smooth_loss)
     with verl.built(folder, family, tied=True, strategy="fsdp", model=fused) as engine:
         engine.module.module._verl_fused_kernels_backend = kernels
-        with triton_has_failed(torch.distributed.get_rank() == 1), verl.warned() as (patch, messages):
+        with on_an_old_gpu(), verl.warned() as (patch, messages):
             verl.assert_same_step(verl.step(engine, verl.batch(engine), verl.smooth_loss), expected)
     return patch.stats.served, [WHY_SLOWER in message for message in messages]
 
@@ -422,8 +422,24 @@ def on_the_torch_backend(verl, folder, family, kernels):
     ("family", "kernels", "expected"),
     [("llama", "liger", (1, [True])), ("llama", "torch", (4, [])), ("gemma2", "liger", (4, []))],
 )
-def test_the_torch_backend_leaves_verls_kernels_the_heads_that_they_get_right(run, family, kernels, expected):
+def test_an_old_gpu_leaves_verls_kernels_the_heads_that_they_get_right(run, family, kernels, expected):
     assert run(on_the_torch_backend, family=family, kernels=kernels) == expected
+
+
+def reference_first(verl, folder):
+    lora = {"lora_rank": 4, "target_modules": ["q_proj", "lm_head"]}
+    fused = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
+    with verl.built(folder, model=lora | fused) as engine, on_an_old_gpu(), verl.warned() as (patch, _):
+        engine.module.get_base_model()._verl_fused_kernels_backend = "liger"
+        with engine.eval_mode():
+            with engine.disable_adapter():
+                reference = verl.values(engine.infer_batch(verl.batch(engine), verl.smooth_loss))
+            actor = verl.values(engine.infer_batch(verl.batch(engine), verl.smooth_loss))
+    return patch.stats.served, patch.stats.declined, torch.allclose(actor["log_probs"], reference["log_probs"])
+
+
+def test_an_old_gpu_keeps_a_head_whose_lora_was_off_for_the_reference(run):
+    assert run(reference_first) == (4, {}, False)
 
 
 @pytest.mark.parametrize(

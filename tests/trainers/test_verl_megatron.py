@@ -11,10 +11,10 @@ import torch
 import megatron_layouts as layouts
 import megatron_models as models
 import verl_megatron as verl
-from fallen_back import WHY_SLOWER, triton_has_failed
 from harness import BF16, FP32, relative_error
 from loss_head_adapters import FallbackWarning, LoadError, patch_verl
 from next_release import WHY, add_parameter
+from old_gpu import WHY_SLOWER, on_an_old_gpu
 from ranks import on_the_cpu
 
 if any(importlib.util.find_spec(name) is None for name in ("verl", "megatron")):
@@ -187,7 +187,7 @@ def test_only_a_call_that_sets_a_new_parameter_makes_logits(cpu_ranks, name):
 def on_the_torch_backend(_):
     """verl's own fused head needs a GPU, so only `strict=True` can show that it would have run."""
     verl.start()
-    with layouts.layout(**TENSOR) as sizes, triton_has_failed(), patched(strict=True) as patch:
+    with layouts.layout(**TENSOR) as sizes, on_an_old_gpu(), patched(strict=True) as patch:
         engine = verl.engine(sizes, fused=True)
         engine.infer_batch(verl.batch(calculate_sum_pi_squared=True))  # verl's fused head refuses this.
         with pytest.raises(LoadError, match=WHY_SLOWER):
@@ -195,7 +195,7 @@ def on_the_torch_backend(_):
     return patch.stats.served
 
 
-def test_the_torch_backend_leaves_verls_triton_head_in_place(cpu_ranks):
+def test_an_old_gpu_leaves_verls_triton_head_in_place(cpu_ranks):
     assert cpu_ranks.run(4, on_the_torch_backend) == [2] * 4
 
 

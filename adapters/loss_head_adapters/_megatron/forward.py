@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from .._common.slow_backend import SLOWER, SlowBackend
-from .._compiling import CallCounter, eager_unless_fullgraph
+from .._common.old_gpus import SLOWER, has_old_gpus
+from .._compiling import CallCounter
 from .._patch import Patch
 from .._seams import Seam
 from .deferred import DeferredHead
@@ -31,7 +31,7 @@ class FusedForward:
         self, seam: Seam, patch: Patch, count: CallCounter, check: IdleCheck, processor: OutputProcessor
     ) -> None:
         self._patch, self._count, self._check, self._processor = patch, count, check, processor
-        self._deferred, self._is_slow = DeferredHead(processor._head), eager_unless_fullgraph(SlowBackend().applies)
+        self._deferred = DeferredHead(processor._head)
         method = getattr(*seam.owner_and_name())
         self._names, self._is_megatrons = tuple(inspect.signature(method).parameters)[1:], is_megatrons(method)
         self._has_hook = "output_processor" in self._names
@@ -72,7 +72,7 @@ class FusedForward:
 
     def _why_not_served(self, model: Any) -> str | None:
         """Returns why a forward that is meant for the fused head must make logits, or None."""
-        if has_fused_loss(model) and self._is_slow(self._patch.loaded.backend, model.tp_group):
+        if has_fused_loss(model) and has_old_gpus():
             return SLOWER
         if logits_are_observed():  # An observer may run in only a few steps, far into a job, so we do not refuse it.
             return "an observer wants output_logits"

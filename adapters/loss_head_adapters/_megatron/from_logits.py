@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._common.slow_backend import SLOWER, SlowBackend
+from .._common.old_gpus import SLOWER, has_old_gpus
 from .._compiling import CallCounter
 from .._patch import Patch
 from .._seams import Seam
@@ -20,7 +20,7 @@ class LossFromLogits:
     """Replaces `compute_language_model_loss`."""
 
     def __init__(self, patch: Patch, count: CallCounter, check: IdleCheck) -> None:
-        self._patch, self._count, self._check, self._slow = patch, count, check, SlowBackend()
+        self._patch, self._count, self._check = patch, count, check
         self._method = getattr(*SEAM.owner_and_name())
 
     def serve(
@@ -33,7 +33,7 @@ class LossFromLogits:
         # Under `parallel_output=False` or `runtime_gather_output`, every rank has all the columns.
         whole = getattr(getattr(model, "output_layer", None), "output_size", getattr(model, "vocab_size", None))
         group = None if logits.shape[-1] == whole else model.tp_group
-        if has_fused_loss(model) and self._slow.applies(self._patch.loaded.backend, model.tp_group):
+        if has_fused_loss(model) and has_old_gpus():
             return self._check.run_stock(SLOWER, theirs, model, labels, logits, return_argmax)
         refuse(loss_faults(model, self._method), WITHOUT_US)
         scores = self._patch.loaded.kernels.token_logprobs(

@@ -31,7 +31,7 @@ def score(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
     Args:
         model: A causal language model, patched or not, or a wrapper of one such as PEFT's or DDP.
         batch: The model's inputs, such as a tokenizer returns. Its `labels` are not shifted, and default to
-            `input_ids`. Padding and the first token of each text are always ignored.
+            `input_ids`, but for padding and for the first token of each text.
         options: Keywords of `linear_logprobs`, such as `outputs`, `temperature` or `top_k`, or of `load`. Without any
             of `load`'s, a patched model uses the kernels and the budget of its patch.
     """

@@ -9,12 +9,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._common.old_gpus import SLOWER, has_old_gpus
 from .._common.operands import Modes, operand_fault, transform_fault
-from .._common.slow_backend import SLOWER, SlowBackend
 from .._compiling import CallCounter, needs_whole_graph
 from .._patch import Patch
 from .._transformers.head_operands import Operands, kept_gathered
@@ -39,7 +38,7 @@ _is_declined = contextvars.ContextVar("is_declined", default=False)
 class Heads:
     def __init__(self, patch: Patch) -> None:
         self._patch, self._kernels, self._gather = patch, patch.loaded.kernels, _gathering_context()
-        self._count, self._slow = CallCounter(patch), SlowBackend()
+        self._count = CallCounter(patch)
         self._trl_kernels = sys.modules.get("trl.kernels.chunked_logprob")  # TRL has no Triton head before 1.15.
 
     def run_stock(self, why: str, theirs: _Stock, /, *args: Any, **kwargs: Any) -> Any:
@@ -262,13 +261,9 @@ class Heads:
 
     def _is_slower(self, tensors: list[Any]) -> bool:
         """Returns whether TRL's Triton kernels would take this call, where ours cannot. They take no adapted head."""
-        if self._trl_kernels is None or not self._trl_kernels._use_triton(tensors[0].device):
+        if not has_old_gpus() or self._trl_kernels is None or not self._trl_kernels._use_triton(tensors[0].device):
             return False
-        if any(isinstance(tensor, AdaptedWeight) for tensor in tensors):
-            return False
-        # Under ZeRO-3 TRL's backward gathers the head and ours does not, so there all ranks must choose alike.
-        is_sharded = any(hasattr(tensor, "ds_id") for tensor in tensors)
-        return self._slow.applies(self._patch.loaded.backend, dist.group.WORLD if is_sharded else None)
+        return not any(isinstance(tensor, AdaptedWeight) for tensor in tensors)
 
     def _whole_head(self, hidden: Tensor, weight: Any, bias: Any) -> Operands:
         """Returns the operands in the dtype that TRL would use. A sharded head stays gathered until backward ends."""

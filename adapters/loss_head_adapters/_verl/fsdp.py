@@ -8,13 +8,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
-import torch.distributed as dist
-
-from .._common.slow_backend import SLOWER, SlowBackend
+from .._common.old_gpus import SLOWER, has_old_gpus
 from .._patch import Patch, shadowed
 from .._seams import Seam
 from .._transformers.head_module import HeadModule
 from .._transformers.models import language_model
+from .._transformers.peft_heads import Layers
 from .._transformers.stand_ins import wrapper_fault
 from . import idle, student_logits
 from .batches import batch_fault, is_written_in, setting, suits_verls_fused_head
@@ -30,7 +29,7 @@ class _Seen:
     """What a patch has learned from the earlier micro-batches of one engine."""
 
     def __init__(self) -> None:
-        self.slow_backend, self.has_plain_head = SlowBackend(), False
+        self.has_plain_head = False
         self.fault: str | None = None
 
 
@@ -52,7 +51,7 @@ def _forward_step(
     model, engines = language_model(engine.module), _seen.setdefault(patch, weakref.WeakKeyDictionary())
     seen = engines.get(engine) or engines.setdefault(engine, _Seen())
     fault = seen.fault or _engine_fault(patch, engine, model) or batch_fault(micro_batch)
-    if fault is None and _is_slower(patch, model, micro_batch, seen):
+    if fault is None and _is_slower(model, micro_batch, seen):
         fault = SLOWER
     if fault is not None or (forward := own_forward(model)) is None:
         patch._decline(fault or _FORWARD_IS_LOST)
@@ -90,15 +89,16 @@ def _give_up(why: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise _UnknownParameter(why)
 
 
-def _is_slower(patch: Patch, model: Any, batch: Any, seen: _Seen) -> bool:
+def _is_slower(model: Any, batch: Any, seen: _Seen) -> bool:
     """Returns whether verl's Triton or Liger head would serve this batch faster, and give the same result.
 
     Those heads leave out a scale, a softcap, a bias and LoRA. Only a served forward shows that a model has none.
     """
     is_fused = setting(batch, "use_fused_kernels") and getattr(model, "_verl_fused_kernels_backend", None) in _KERNELS
-    if not (is_fused and seen.has_plain_head and suits_verls_fused_head(batch)):
+    if not (is_fused and seen.has_plain_head and has_old_gpus() and suits_verls_fused_head(batch)):
         return False
-    return seen.slow_backend.applies(patch.loaded.backend, dist.group.WORLD)
+    # An adapter may have been off in that forward, as it is for a reference policy.
+    return not Layers.of(model.get_output_embeddings()).wrappers
 
 
 def _engine_fault(patch: Patch, engine: Any, model: Any) -> str | None:

@@ -15,7 +15,7 @@ from verl.trainer.distillation import distillation_ppo_loss
 from verl.utils import tensordict_utils
 from verl.utils.megatron_utils import unwrap_model
 
-from .._common.slow_backend import SLOWER, SlowBackend
+from .._common.old_gpus import SLOWER, has_old_gpus
 from .._megatron import patch as megatron_patch
 from .._megatron.deferred import DeferredHead, acceptance_seams
 from .._megatron.heads import FusedHead
@@ -28,7 +28,7 @@ from .batches import batch_fault, is_written_in, setting, suits_verls_fused_head
 _MODULE, _ENGINE = "verl.workers.engine.megatron.transformer_impl", "MegatronEngineWithLMHead"
 _REMEDY = "train without patch_verl"
 _release_fault = functools.cache(megatron_patch.release_fault)
-_heads: dict[Patch, tuple[DeferredHead, SlowBackend]] = {}
+_heads: dict[Patch, DeferredHead] = {}
 
 
 def _forward_step(
@@ -46,7 +46,7 @@ def _forward_step(
     stage = getattr(whole, "language_model", whole)  # A vision-language model holds the one that has the head.
     fault = _engine_fault(engine, stage) or _loss_fault(batch, logits_processor_func) or batch_fault(batch)
     if fault is None and whole.post_process:
-        fault = SLOWER if _is_slower(patch, engine, stage, batch) else _head_fault(stage)
+        fault = SLOWER if _is_slower(engine, stage, batch) else _head_fault(stage)
     with contextlib.ExitStack() as stack:
         if fault is None and engine.engine_config.use_fused_kernels and setting(batch, "use_fused_kernels", True):
             # verl's other route gives the same scores and more, and its logits are never made here.
@@ -54,25 +54,24 @@ def _forward_step(
             batch = tensordict_utils.assign_non_tensor(batch.copy(), use_fused_kernels=False)
         if whole.post_process:  # An earlier pipeline stage has no head.
             if fault is None:
-                stack.enter_context(_head(patch)[0].on(stage))
+                stack.enter_context(_head(patch).on(stage))
             else:
                 patch._decline(fault)
         return theirs(engine, iter([batch]), model, logits_processor_func, postprocess_micro_batch_func)
 
 
-def _head(patch: Patch) -> tuple[DeferredHead, SlowBackend]:
+def _head(patch: Patch) -> DeferredHead:
     if patch not in _heads:
         # No label of verl's is ignored, so there is nothing to gain from the host sync that finds such labels.
-        _heads[patch] = DeferredHead(FusedHead(patch, _REMEDY, skip_ignored=False, default_budget=None)), SlowBackend()
+        _heads[patch] = DeferredHead(FusedHead(patch, _REMEDY, skip_ignored=False, default_budget=None))
         patch._cleanups.append(lambda: _heads.__delitem__(patch))
     return _heads[patch]
 
 
-def _is_slower(patch: Patch, engine: Any, model: Any, batch: Any) -> bool:
+def _is_slower(engine: Any, model: Any, batch: Any) -> bool:
     """Returns whether verl's Triton head would serve this batch faster. It leaves out MuP's scale."""
-    if not engine.engine_config.use_fused_kernels or model.config.use_mup or not suits_verls_fused_head(batch):
-        return False
-    return _head(patch)[1].applies(patch.loaded.backend, model.tp_group)
+    is_fused = engine.engine_config.use_fused_kernels and not model.config.use_mup
+    return is_fused and has_old_gpus() and suits_verls_fused_head(batch)
 
 
 def _engine_fault(engine: Any, model: Any) -> str | None:
