@@ -15,7 +15,7 @@ TITAN := $(VENV)-torchtitan
 TITAN_0_3 := $(abspath $(TITAN))/torchtitan-0.3
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil sft grpo sampling megatron verl torchtitan test test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-start bench-overlap bench-megatron build
+.PHONY: demo distil sft grpo sampling megatron verl torchtitan test test-models test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-start bench-reads bench-overlap bench-megatron build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -56,6 +56,9 @@ torchtitan-0.3 test-torchtitan-0.3: private export PYTHONPATH := $(TITAN_0_3)$(i
 test: $(call installed,test) $(VENV)/earlier-trl $(VENV)/trl-0.24.0 $(VENV)/trl-1.14.1
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
+test-models: $(call installed,test)
+	$(BIN)/python tools/sweep_models.py $(ARGS)
+
 lint: $(call installed,lint)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -83,6 +86,9 @@ bench-steps: $(call installed,bench)
 
 bench-start: $(call installed,bench)
 	$(BIN)/python benchmarks/start.py $(ARGS)
+
+bench-reads: $(call installed,bench)
+	$(BIN)/python benchmarks/reads.py $(ARGS)
 
 # A snapshot holds the variants that kernel-builder would write.
 build: $(call installed,hub)

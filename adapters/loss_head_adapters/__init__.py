@@ -1,6 +1,7 @@
 """Loads loss-head's kernels so that a trainer always starts, and puts them into the libraries that train models."""
 
 from ._common.errors import FallbackWarning, LoadError
+from ._head_patch import patch_head
 from ._loading.load import load
 from ._loading.loaded import Loaded
 from ._megatron import megatron_output_processor, patch_megatron
@@ -19,6 +20,7 @@ __all__ = [
     "Patch",
     "load",
     "megatron_output_processor",
+    "patch_head",
     "patch_megatron",
     "patch_torchtitan",
     "patch_transformers",
