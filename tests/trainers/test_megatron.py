@@ -316,7 +316,8 @@ def from_the_hub(group, older):
 def test_kernels_from_the_hub(ranks, hub, tmp_path):
     pytest.importorskip("kernels")
     functions = "token_logprobs, linear_logprobs, linear_cross_entropy, linear_jsd"
-    older = hub.publish(build(f"\nfor _f in ({functions}):\n    del _f.__wrapped__.__kwdefaults__['vocab_group']\n"))
+    older = "del inspect.unwrap(_f).__kwdefaults__['vocab_group']"
+    older = hub.publish(build(f"\nimport inspect\nfor _f in ({functions}):\n    {older}\n"))
     commit = hub.publish()
     ranks.close()  # The Hub's client reads its settings once, so the ranks start with them.
     with mock.patch.dict("os.environ", environment(tmp_path, HF_ENDPOINT=hub.url), clear=True):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from .._autograd.op import logits_op
 from .._common.options import Options
@@ -20,7 +22,23 @@ from .sharding import sharding_of
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+def _overridable(function: _Function) -> _Function:
+    """Lets a tensor subclass take the call through `__torch_function__`, as the logits of a patched head do."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **keywords: Any) -> Any:
+        logits = args[0] if args else keywords.get("logits")
+        if type(logits) is not Tensor and isinstance(logits, Tensor) and has_torch_function((logits,)):
+            return handle_torch_function(wrapper, (logits,), *args, **keywords)
+        return function(*args, **keywords)
+
+    return cast(_Function, wrapper)
+
+
+@_overridable
 @accepts_dtensors
 def token_logprobs(
     logits: Tensor,
@@ -45,7 +63,7 @@ def token_logprobs(
     """Each label's log-probability, and the other scores named in `outputs`, in one pass over the logits.
 
     Args:
-        logits: `[..., V]` in bf16, fp16 or fp32, with any strides. It may be a DTensor.
+        logits: `[..., V]` in bf16, fp16 or fp32, with any strides. It may be a DTensor, or a patched head's output.
         labels: `[...]` in int32 or int64. They are not shifted. With None, every token gets the other scores.
         outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
         inplace_backward: Backward writes the gradient over `logits`, and can then run only once. It has no effect
