@@ -5,7 +5,7 @@ from ._head_patch import patch_head
 from ._loading.load import load
 from ._loading.loaded import Loaded
 from ._megatron import megatron_output_processor, patch_megatron
-from ._patch import Patch
+from ._patching.patch import Patch
 from ._torchtitan import patch_torchtitan
 from ._transformers import ModelPatch, patch_transformers, score
 from ._trl import patch_trl

@@ -14,12 +14,11 @@ from typing import Any
 from torch import Tensor
 
 from ._common.errors import LoadError, describe, warn_of_fallback
-from ._patch import Patch
+from ._patching.patch import Patch, strict_error
 from ._torchtitan.idle import not_chunked
-from ._torchtitan.patch import new_head
-from ._torchtitan.releases import release_fault
+from ._torchtitan.patch import TORCHTITAN, new_head
 
-if (_fault := release_fault()) is not None:
+if (_fault := TORCHTITAN.fault()) is not None:
     raise LoadError(_fault)
 try:
     from torchtitan.components.loss import BaseLoss, ChunkedLossWrapper
@@ -48,7 +47,7 @@ class FusedLoss(ChunkedLossWrapper):
         return self._head.patch
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        if not self.patch._active:
+        if not self.patch.is_active:
             return super().__call__(*args, **kwargs)
         return self._head.call(ChunkedLossWrapper.__call__, self, *args, **kwargs)
 
@@ -63,6 +62,6 @@ def fused_loss(config: Any, **options: Any) -> Any:
     is_chunked = isinstance(config, ChunkedLossWrapper.Config)
     why = f"its loss is the subclass {name}, which the override would discard" if is_chunked else not_chunked(name)
     if options.get("strict"):
-        raise LoadError(f"loss-head cannot serve this job: {why}. strict=True does not allow the stock path")
+        raise strict_error(f"loss-head cannot serve this job: {why}")
     warn_of_fallback(f"loss-head leaves this job on its stock loss: {why}")
     return config

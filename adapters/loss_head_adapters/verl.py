@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ._common.errors import LoadError, describe
-from ._patch import replace
+from ._patching.replacing import replace
 from ._run import on_import
 from ._run.verl import when_imported
 

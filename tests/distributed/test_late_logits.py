@@ -62,7 +62,7 @@ def two_steps(group, wrapper, use, is_patched):
             else:
                 outputs = model(**batch, use_cache=False)
                 (plain_loss(outputs.logits, batch["labels"]) if use == "as the loss" else outputs.loss).backward()
-                seen += [] if use == "never" else [outputs.logits.detach()]
+                seen += [] if use == "never" else [outputs.logits.detach().square()]
             optimizer.step()
             optimizer.zero_grad()
     whole = [value.full_tensor() if hasattr(value, "full_tensor") else value for value in model.parameters()]

@@ -52,7 +52,7 @@ def test_two_ranks_learn_what_one_process_learns(strategy, wrapper, tmp_path, su
                 assert result["head is sharded"] == (strategy != "ddp")
                 assert result["backend"] == ("nccl" if tiny.DEVICE.type == "cuda" and strategy != "zero3" else "gloo")
                 assert result["calls"] > 0
-                assert result["declined"] == (result["calls"] if name.endswith("-read") else 0)
+                assert result["declined"] == (2 if name.endswith("-read") else 0)
                 tiny.assert_same_training(
                     result["training"], expected["training"], 5e-2 if "autocast" in name else 2e-4
                 )

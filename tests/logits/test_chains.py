@@ -118,6 +118,7 @@ READS = [
     lambda z, draw: z.gather(-1, labels_of(z, draw)[..., None]) - z.logsumexp(-1, keepdim=True),
     lambda z, draw: torch.stack([row.logsumexp(-1) for row in z]).mean(),
     lambda z, draw: z.detach().topk(3).values,
+    lambda z, draw: z.log_softmax(-1).gather(-1, pattern((*z.shape[:-1], 3), 5, draw)),
     lambda z, draw: z.mean(-1),
     lambda z, draw: z.sum() / z.numel(),
 ]

@@ -116,6 +116,8 @@ SPELLINGS = {
         shifted_loss(z, y, reduction="none"),
     ),
     "a loss and the top k": lambda z, y: (shifted_loss(z, y), z[y > 9].detach().topk(20)),
+    "two labels for each token": lambda z, y: (shifted_loss(z, y), picked(z, y.flip(1))),
+    "several entries of each row": lambda z, y: (z.topk(2).indices, z.gather(-1, torch.stack([y, y + 1, y], -1))),
     "the largest logit": lambda z, y: z.max(-1),
     "the top logprobs": lambda z, y: torch.topk(z.log_softmax(-1), k=3, dim=2),
     "a temperature": lambda z, y: picked(z / 0.7, y),

@@ -9,10 +9,11 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE
+from harness import BF16, DEVICE, FP32
 from heads import VOCAB, CountingGemms, assert_as_dense, beside_oracle, new_batch, new_head, outcome
 from loss_head_adapters import FallbackWarning, LoadError, patch_head
 
@@ -173,7 +174,11 @@ WASTEFUL = {
     "dense logits afterwards": lambda z, y: loss(z, y) + z.square().mean(),
     "the gradient of the mean logit": lambda z, y: loss(z, y) + z.mean(),
     "two scales": lambda z, y: (loss(z, y), (2 * z).logsumexp(-1) + 0 * y),
-    "other labels": lambda z, y: (picked(z, y) * 1.0, picked(z, y.flip(1))),
+    "three labels": lambda z, y: (picked(z, y) * 1.0, picked(z, y.flip(1)), picked(z, y.flip(0))),
+    "two sets of ids": lambda z, y: (
+        z.gather(-1, torch.stack([y, y + 1], -1)),
+        z.gather(-1, torch.stack([y, y + 2], -1)),
+    ),
     "labels after a result is used": lambda z, y: (z.logsumexp(-1).square(), loss(z, y)),
     "each piece used at once": lambda z, y: [picked(*pair).square() for pair in zip(z, y)],
 }
@@ -227,9 +232,10 @@ CHANGES = {
     "a swap of Parameters": (swap_parameter, False),
     "a write to the head": (lambda head, hidden: head.weight.detach()[3, 3].add_(1), True),
     "a write through data": (lambda head, hidden: head.weight.data.lerp_(torch.zeros_like(head.weight), 0.01), True),
+    "a write to one row through data": (lambda head, hidden: head.weight.data[-3].zero_(), True),
     "a write to the bias": (lambda head, hidden: head.bias.data.mul_(2), True),
     "a write to the hidden states": (lambda head, hidden: hidden.detach()[0, 1].zero_(), True),
-    "a fused optimizer": (fused_step, True),
+    "a fused optimizer": (fused_step, False),
 }
 
 
@@ -300,7 +306,7 @@ def test_waiting_reads_run_under_a_dispatch_mode():
 def test_a_second_patch_does_not_pass_another_librarys_wrapper_by():
     with patch_head(head := new_head(), warm_up=False), patch_head(head, warm_up=False):
         head.forward = lambda hidden, theirs=head.forward: theirs(hidden) * 2
-        with pytest.raises(TypeError, match="its own forward"):
+        with pytest.raises(TypeError, match="a forward of its own"):
             patch_head(head)
 
 
@@ -398,10 +404,79 @@ def test_a_head_that_learns_without_being_called_is_reported():
     ("head", "options", "error", "message"),
     [
         (nn.Embedding(3, 3), {}, TypeError, "torch.nn.Linear, got Embedding"),
-        (type("Scaled", (nn.Linear,), {"forward": lambda self, x: x})(3, 3), {}, TypeError, "Scaled with its own"),
+        (
+            type("Scaled", (nn.Linear,), {"forward": lambda self, x: x})(3, 3),
+            {},
+            TypeError,
+            "Scaled with a forward of its own",
+        ),
         (nn.Linear(3, 3), {"logits": "always"}, ValueError, "logits must be 'on_demand' or 'never'"),
     ],
 )
 def test_a_bad_argument(head, options, error, message):
     with pytest.raises(error, match=message):
         patch_head(head, **options)
+
+
+def below_the_top(z, y):
+    return z < z.topk(3).values[..., [-1]]
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize(
+    "program",
+    [below_the_top, lambda z, y: z == z.max(-1).values[..., None], lambda z, y: z == z.gather(-1, y[..., None]) * 1],
+    ids=["topk", "max", "gather"],
+)
+@pytest.mark.filterwarnings("ignore::loss_head_adapters.FallbackWarning")
+def test_dense_logits_have_the_entries_that_a_read_has_given(program, dtype):
+    head, (hidden, labels) = new_head(dtype), new_batch(dtype)
+    expected = program(head(hidden)[:, 1:].float() / 0.7, labels[:, 1:])
+    with patch_head(head, warm_up=False) as patch:
+        assert torch.equal(program(head(hidden)[:, 1:].float() / 0.7, labels[:, 1:]), expected)
+    assert patch.stats.served == 1
+
+
+@pytest.mark.parametrize("keep", [lambda z: z[0, -1].detach().clone(), lambda z: z.detach()], ids=["a row", "all"])
+@pytest.mark.filterwarnings("ignore::loss_head_adapters.FallbackWarning")
+def test_logits_that_are_kept_do_not_each_keep_a_head(keep):
+    def train(head):
+        optimizer, kept, memories = torch.optim.SGD(head.parameters(), lr=0.1), [], []
+        for seed in range(6):
+            hidden, labels = new_batch(seed=seed)
+            memories.append(weakref.ref((hidden := hidden.detach()).untyped_storage()))
+            loss(logits := head(hidden), labels).backward()
+            kept.append(keep(logits))
+            del logits
+            optimizer.step()
+        return kept, sum(memory() is not None for memory in memories[:3])
+
+    twin = copy.deepcopy(head := new_head())
+    with patch_head(head, warm_up=False):
+        kept, held = train(head)
+    torch.testing.assert_close(kept, train(twin)[0], atol=1e-4, rtol=1e-4)
+    assert held == 0
+
+
+def test_never_refuses_a_head_that_would_go_back_to_dense_logits():
+    head, (hidden, labels) = new_head(), new_batch()
+    with patch_head(head, warm_up=False, logits="never"):
+        with pytest.warns(FallbackWarning):
+            (loss(logits := head(hidden), labels) + logits.mean()).backward()
+        with pytest.raises(LoadError, match="logits='never'"):
+            head(hidden)
+
+
+@pytest.mark.parametrize("tracer", [torch.jit.trace, lambda f, x: make_fx(f)(x)], ids=["jit", "fx"])
+@torch.no_grad()
+def test_a_tracer_gets_the_stock_head(tracer):
+    head, (hidden, _), (other, _) = new_head(), new_batch(), new_batch(seed=1)
+    expected = head(other)
+    with patch_head(head, warm_up=False), pytest.warns(FallbackWarning, match="being traced"):
+        traced = tracer(head, hidden)
+    assert torch.equal(traced(other), expected)
+
+
+def test_a_head_on_the_meta_device_gives_its_shape():
+    with patch_head(head := new_head().to("meta"), warm_up=False):
+        assert head(new_batch()[0].to("meta")).shape[-1] == VOCAB

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import tiny
 from loss_head_adapters import patch_transformers
+from loss_head_adapters._logits import is_deferred  # noqa: F401  It says that logits have not been computed.
 from tiny import assert_same_tensors, transformers, watching
 
 

@@ -4,10 +4,15 @@ torch accepts such names and then forgets their index. This mode remembers it fo
 tensor's device, and refuses an operation on tensors of two devices, as CUDA does. Backward runs outside the mode.
 """
 
+from unittest import mock
+
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+
+from loss_head_adapters._logits import Logits
+from loss_head_adapters._logits.deferred import Deferred
 
 HOST, FIRST, SECOND = torch.device("cpu"), torch.device("cpu", 1), torch.device("cpu", 2)
 # These take tensors of two devices on real GPUs too, or only look at them.
@@ -15,12 +20,14 @@ MIXING = {"__set__", "copy_", "_has_compatible_shallow_copy_type", "backward", "
 
 
 def device_of(tensor):
-    return tensor.device if tensor.is_meta else getattr(tensor.untyped_storage(), "stand_in_device", HOST)
+    if tensor.is_meta or isinstance(tensor, Deferred):  # A tensor with no memory keeps its device's index.
+        return tensor.device
+    return getattr(tensor.untyped_storage(), "stand_in_device", HOST)
 
 
 def placed(result, device):
     for tensor in tree_leaves(result):
-        if isinstance(tensor, Tensor) and not tensor.is_meta:
+        if isinstance(tensor, Tensor) and not (tensor.is_meta or isinstance(tensor, Deferred)):
             tensor.untyped_storage().stand_in_device = device
     return result
 
@@ -28,7 +35,7 @@ def placed(result, device):
 class StandInDevices(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if not all(issubclass(kind, Tensor) for kind in types):  # A stand-in for logits goes first.
+        if Logits in types and torch._C._is_torch_function_enabled():  # Its own work must be inside the mode too.
             return NotImplemented
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
         if name == "__get__":
@@ -49,6 +56,29 @@ class StandInDevices(TorchFunctionMode):
         if len(devices) > 1:
             raise RuntimeError(f"{name} expected all tensors to be on the same device, but found {devices}")
         return placed(function(*args, **kwargs), devices.pop() if devices else HOST)
+
+    def __enter__(self):
+        """Torch leaves a mode while that handles a call, and so while deferred logits record it.
+
+        Such logits cannot share memory that torch takes to be on another device.
+        """
+
+        def dispatch(cls, *args, record=Deferred.__torch_dispatch__.__func__, **kwargs):
+            torch.overrides._push_mode(self)
+            try:
+                return record(cls, *args, **kwargs)
+            finally:
+                torch.overrides._pop_mode()
+
+        self._recording = mock.patch.multiple(
+            Deferred, __torch_dispatch__=classmethod(dispatch), _share_memory=mock.Mock()
+        )
+        self._recording.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._recording.stop()
+        return super().__exit__(*error)
 
     def _moved(self, function, args, kwargs):
         source = target = device_of(args[0])

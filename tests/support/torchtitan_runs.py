@@ -16,7 +16,7 @@ from torch.nn import functional
 
 import torchtitan_setting
 from loss_head_adapters import FallbackWarning, LoadError, _torchtitan, patch_torchtitan
-from loss_head_adapters._patch import stock
+from loss_head_adapters._patching.replacing import stock
 
 OVERRIDE = "loss_head_adapters.torchtitan.fused_loss"
 WIDTH, LENGTH, ROWS = 32, 16, 2
@@ -140,7 +140,7 @@ def trainer_of(job):
         try:
             yield _config(job, folder).build()
         finally:
-            for patch in _torchtitan.active_patches():
+            for patch in _torchtitan.TORCHTITAN.patches:
                 patch.undo()
 
 

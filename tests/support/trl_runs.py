@@ -21,8 +21,8 @@ COHERE = {"family": "cohere", "logit_scale": 0.5}
 HEAD_LORA = {"lora": {"target_modules": ["q_proj", "lm_head"], "lora_alpha": 6}}
 # The trainer, its student, its options, and the functions that it must reach.
 RUNS = {
-    "nll": ("SFT", GEMMA, {"loss_type": "nll"}, {CE, LOGPROBS}),
-    "nll-head-lora": ("SFT", HEAD_LORA, {"loss_type": "nll"}, {CE, LOGPROBS}),
+    "nll": ("SFT", GEMMA, {"loss_type": "nll"}, {LOGPROBS}),
+    "nll-head-lora": ("SFT", HEAD_LORA, {"loss_type": "nll"}, {LOGPROBS}),
     "nll-smoothed": ("SFT", {}, {"loss_type": "nll", "label_smoothing_factor": 0.1}, {CE, LOGPROBS}),
     "dft": ("SFT", {"family": "phi"}, {"loss_type": "dft"}, {LOGPROBS}),
     "chunked": ("SFT", GEMMA, {"loss_type": "chunked_nll"}, {CE}),
@@ -125,7 +125,7 @@ def scored_tokens():
 
     def counting(real):
         def function(hidden, weight, labels, **options):
-            counts.append(int((labels != -100).sum()))
+            counts.append(int((labels != options["ignore_index"]).sum()))
             return real(hidden, weight, labels, **options)
 
         return function
@@ -152,6 +152,7 @@ def check_evaluation(built, data, functions):
         assert sum(patch.stats.declined.values()) == 1 + (len(data) - 1) // built.args.eval_batch_size
     with patch_trl(warm_up=False, strict=True) as patch:
         outputs = built.compute_loss(built.model, dict(batch), return_outputs=True)[1]
-        torch.testing.assert_close(outputs.logits, logits)
+        with pytest.warns(FallbackWarning, match="pow needs dense logits"):
+            torch.testing.assert_close(outputs.logits.square(), logits.square())
         assert patch.stats.served > 0
-        assert patch.stats.declined == {"the caller reads the logits": 1}
+        assert patch.stats.declined == {"pow needs dense logits": 1}

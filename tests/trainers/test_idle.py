@@ -39,14 +39,20 @@ def plain(folder, cls=transformers.Trainer, **others):
 
 
 def loss_from_logits(outputs, labels, **_):
+    """Under `patch_transformers` this is served."""
     return plain_loss(outputs.logits, labels)
 
 
+def loss_from_hidden_states(model, inputs):
+    hidden = model(**inputs, output_hidden_states=True).hidden_states[-1]
+    return plain_loss(hidden @ model.get_output_embeddings().weight.T, inputs["labels"])
+
+
 class OwnLoss(transformers.Trainer):
-    """The model computes its loss too, so the kernels run, but the gradient comes from the logits."""
+    """The model computes its loss too, so the kernels run, but the gradient comes from other logits."""
 
     def compute_loss(self, model, inputs, **_):
-        return loss_from_logits(model(**inputs), inputs["labels"])
+        return loss_from_hidden_states(model, inputs)
 
 
 def sft_with_own_loss(model, folder):
@@ -67,6 +73,10 @@ def with_loss_function(model, folder, kind="plain"):
     return trainer
 
 
+def with_own_loss(model, folder):
+    return plain(folder, OwnLoss, model=model)
+
+
 def on_trl(model, **options):
     return patch_trl(warm_up=False, **options)
 
@@ -77,9 +87,9 @@ IDLE = {
     "trl-plain": (on_trl, built(), "of Trainer: patch_trl serves only.*Use patch_transformers"),
     "trl-only-metrics": (on_trl, built("SFT", **SMOOTHED), "label_smoothing_factor.*patch_trl can"),
     "trl-own-loss": (on_trl, sft_with_own_loss, "of OwnSft: .*full logits.*patch_trl serves .*GKD"),
-    "model-loss-function": (patched, with_loss_function, "compute_loss_func.*patch_transformers can"),
-    "model-sft": (patched, built("SFT"), "of SFTTrainer: .*Use patch_trl"),
-    "model-own-loss": (patched, lambda model, folder: plain(folder, OwnLoss, model=model), "of OwnLoss: .*full logits"),
+    "trl-loss-function": (on_trl, lambda *args: with_loss_function(*args, "SFT"), "compute_loss_func.*patch_trl can"),
+    "model-sft": (patched, built("SFT"), "of SFTTrainer: .*only patch_trl can serve"),
+    "model-own-loss": (patched, with_own_loss, "of OwnLoss: .*no gradient from the model's logits"),
 }
 
 
@@ -102,8 +112,27 @@ def test_two_patches_are_silent_if_one_serves_and_warn_once_if_neither_does(kind
         built(kind, gradient_accumulation_steps=2)(model, tmp_path).train()
     assert (first.stats.served, second.stats.served) == ((0, 4) if kind == "plain" else (4, 0))
     with on_trl(model), patched(model):
-        [warning] = fallbacks(with_loss_function(model, tmp_path, kind))
-    assert warning.count("compute_loss_func") == 1
+        [warning] = fallbacks(with_own_loss(model, tmp_path))
+    assert "patch_trl serves only" in warning
+    assert "no gradient from the model's logits" in warning
+
+
+@pytest.mark.parametrize("kind", ["plain", "SFT"])
+def test_a_loss_function_of_the_programs_own_is_served(kind, tmp_path):
+    expected = tiny.train(with_loss_function(tiny.model(), tmp_path, kind))
+    with patched(model := tiny.model(), strict=True, logits="never") as patch:
+        tiny.assert_same_training(tiny.train(with_loss_function(model, tmp_path, kind)), expected)
+    assert patch.stats.served == 2
+
+
+def test_a_loss_of_dense_logits_warns_once_and_fails_a_strict_patch(tmp_path):
+    trainer = built()(model := tiny.model(), tmp_path)
+    trainer.compute_loss_func = lambda outputs, labels, **_: outputs.logits.square().mean()
+    with patched(model):
+        [warning] = fallbacks(trainer)
+    assert "pow needs dense logits" in warning
+    with patched(model, strict=True), pytest.raises(LoadError, match=r"first step of Trainer: pow needs dense.*strict"):
+        fallbacks(trainer)
 
 
 def test_a_head_that_was_declined_with_a_warning_gets_no_second_one(tmp_path):
@@ -158,7 +187,7 @@ def test_a_patch_that_is_lost_between_two_runs(tmp_path):
         trainer.train()
         model.forward = stock
         [warning] = fallbacks(trainer)
-    assert "no call with labels reached the patch. If other code has replaced the model's forward" in warning
+    assert "no call reached the patch. If other code has replaced the model's forward" in warning
 
 
 @pytest.mark.parametrize("wrap", [tiny.with_lora, copy.deepcopy], ids=["peft", "copy"])
@@ -166,8 +195,8 @@ def test_a_model_that_is_wrapped_or_copied_after_the_patch(wrap, tmp_path):
     with patched(model := tiny.model()):
         other = wrap(model)
         assert not fallbacks(built()(other, tmp_path))
-        [warning] = fallbacks(with_loss_function(other, tmp_path))
-    assert "compute_loss_func" in warning
+        [warning] = fallbacks(with_own_loss(other, tmp_path))
+    assert "no gradient from the model's logits" in warning
 
 
 def test_a_patch_that_is_made_while_the_trainer_runs(tmp_path):
@@ -197,9 +226,9 @@ def test_undo_removes_the_check(undone_first, tmp_path):
     patches = [on_trl(model), patched(model)]
     references = [weakref.ref(patch) for patch in patches]
     patches.pop(undone_first).undo()
-    assert len(fallbacks(with_loss_function(model, tmp_path))) == 1
+    assert len(fallbacks(with_own_loss(model, tmp_path))) == 1
     patches.pop().undo()
     assert dict(vars(transformers.trainer_callback.CallbackHandler)) == stock
-    assert not fallbacks(with_loss_function(model, tmp_path))
+    assert not fallbacks(with_own_loss(model, tmp_path))
     gc.collect()
     assert [reference() for reference in references] == [None, None]

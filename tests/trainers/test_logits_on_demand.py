@@ -18,17 +18,17 @@ import torch
 import tiny
 from harness import BF16, DEVICE
 from loss_head_adapters import LoadError
-from patching import patched
+from patching import is_deferred, patched, plain_loss
 from processes import SUPPORT, run
 from tiny import assert_same_tensors, assert_same_training, train, transformers
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = [
     pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning"),
+    pytest.mark.filterwarnings("ignore:.*needs dense logits:loss_head_adapters.FallbackWarning"),
     pytest.mark.usefixtures("default_backend"),
 ]
 
-READ = "the caller reads the logits"
 MODELS = {
     "llama": tiny.model,
     "softcap": lambda: tiny.model("gemma2", head_dim=8, final_logit_softcapping=2.0),
@@ -50,7 +50,7 @@ def test_the_stock_values_and_gradient(name, first_read):
         model.zero_grad()
         outputs = model(**tiny.batch())
         with first_read():
-            logits = outputs.logits
+            (logits := outputs.logits).square()
         assert outputs.logits is logits
         (outputs.loss + logits.square().mean()).backward()
         return logits, {key: value.grad for key, value in model.named_parameters() if value.grad is not None}
@@ -60,7 +60,7 @@ def test_the_stock_values_and_gradient(name, first_read):
         logits, gradients = results()
     assert torch.equal(logits, stock)
     assert_same_tensors(gradients, expected)
-    assert (patch.stats.served, patch.stats.declined) == (1, {READ: 1})
+    assert (patch.stats.served, patch.stats.declined) == (1, {"pow needs dense logits": 1})
 
 
 READERS = {
@@ -91,10 +91,10 @@ def test_each_way_to_read_them(name):
     assert outputs[0] is outputs["loss"] is outputs.loss
     assert not patch.stats.declined
     torch.testing.assert_close(READERS[name](outputs), stock.logits, atol=0, rtol=0)
-    assert patch.stats.declined == {READ: 1}
+    assert sum(patch.stats.declined.values()) == 1
 
 
-def test_a_tuple_gets_them_at_once():
+def test_a_tuple_has_them_too():
     model = tiny.model()
     with on_demand(model):
         _, logits = model(**tiny.batch(), return_dict=False, use_cache=False)
@@ -123,17 +123,44 @@ def test_unread_logits_cost_nothing_and_go_with_the_outputs():
     assert (patch.stats.served, patch.stats.declined) == (1, {})
 
 
-@pytest.mark.parametrize("change", ["step", "fused step", "adapter"])
+@pytest.mark.parametrize("change", ["step", "fused step", "merge"])
 def test_a_head_that_has_changed_gives_an_error_and_not_other_logits(change):
-    model = MODELS["saved-head"]()
+    model = tiny.with_lora(tiny.model(), target_modules=["lm_head"])
     with on_demand(model):
         outputs = model(**tiny.batch())
-    if change.endswith("step"):
-        outputs.loss.backward()
+    outputs.loss.backward()
+    if change == "merge":
+        model.merge_adapter()
+    else:
         torch.optim.SGD(model.parameters(), lr=1.0, fused=change == "fused step").step()
-    block = model.disable_adapter() if change == "adapter" else contextlib.nullcontext()
-    with block, pytest.raises(LoadError, match="has changed since the model's call"):
-        _ = outputs.logits
+    with pytest.raises(LoadError, match="has changed since the model's call"):
+        outputs.logits.square()
+
+
+def test_a_switch_of_adapters_does_not_change_them():
+    model = MODELS["saved-head"]()
+    torch.nn.init.normal_(model.lm_head.modules_to_save["default"].weight)
+    expected = model(**tiny.batch()).logits
+    with on_demand(model):
+        outputs = model(**tiny.batch())
+    with model.disable_adapter():
+        assert torch.equal(outputs.logits, expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_those_of_a_call_without_labels_outlive_the_optimizers_step(fused):
+    def train(model):
+        optimizer, seen = torch.optim.SGD(model.parameters(), lr=1.0, fused=fused), []
+        for number in range(3):
+            logits = model(ids := tiny.batch(seed=number)["input_ids"]).logits
+            plain_loss(logits, ids).backward()
+            optimizer.step()
+            seen.append(logits.logsumexp(-1).detach() if number < 2 else logits.detach().square())
+        return seen
+
+    with on_demand(model := tiny.model()) as patch:
+        torch.testing.assert_close(train(model), train(tiny.model()), atol=1e-3, rtol=1e-3)
+    assert patch.stats.declined == {"pow needs dense logits": 1}
 
 
 def test_a_compiled_model():
@@ -166,16 +193,18 @@ def subclassed(cls, folder, **options):
     return cls(tiny.model(), arguments, train_dataset=tiny.dataset("tokens"))
 
 
-@pytest.mark.parametrize(("cls", "declined"), [(ReadsLogits, {READ: 3}), (DoublesTheLoss, {})])
+@pytest.mark.parametrize(
+    ("cls", "served", "declined"), [(ReadsLogits, 1, {"pow needs dense logits": 3}), (DoublesTheLoss, 3, {})]
+)
 @pytest.mark.parametrize("bf16", [False, True])
-def test_a_trainer_that_overrides_compute_loss(cls, declined, bf16, tmp_path):
+def test_a_trainer_that_overrides_compute_loss(cls, served, declined, bf16, tmp_path):
     expected, trainer = train(subclassed(cls, tmp_path, bf16=bf16)), subclassed(cls, tmp_path, bf16=bf16)
     with patched(trainer.model, strict=True) as patch:
         assert_same_training(train(trainer), expected, 8e-2 if bf16 else 2e-4)
-        assert (patch.stats.served, patch.stats.declined) == (3, declined)
+        assert (patch.stats.served, patch.stats.declined) == (served, declined)
         trainer.evaluate(tiny.dataset("tokens", rows=2))
         assert sum(patch.stats.declined.values()) == 4 * len(declined)
-        assert trainer.model(**tiny.batch()).logits is None
+        assert is_deferred(trainer.model(**tiny.batch()).logits) == (not declined)
 
 
 @pytest.mark.parametrize("read", [lambda outputs: outputs.logits, READERS["position"]], ids=["name", "position"])
@@ -241,8 +270,7 @@ def test_the_sft_trainer_of_an_earlier_trl(version, losses, tmp_path):
         pytest.skip(f"`make test` installs TRL {version} for this")
     code = EARLIER_SFT.format(folder=str(folder), support=str(SUPPORT), losses=losses)
     found, results = json.loads(run(code, tmp_path, TRITON_INTERPRET=None).splitlines()[-1])
-    assert (found, results["nll"]) == (version, [[2, []]] * 2)
+    assert (found, results["nll"]) == (version, [[4, []]] * 2)  # The first step takes a pass for each metric.
     for served, [warning] in results.get("chunked_nll", []):
         assert served == 0
-        assert "chunked_nll" in warning
-        assert "patch_trl" in warning
+        assert "only patch_trl can serve" in warning

@@ -74,13 +74,14 @@ def test_the_models_loss_and_its_logits_on_demand(build, returns_to_inputs, devi
 
     def step():
         outputs = model(**on(devices.decoder, batch))
-        return outcome(model, outputs.loss, outputs.logits)
+        return outcome(model, outputs.loss, outputs.logits.square())
 
     with patched(model, logits="on_demand") as patch, devices.mode():
         split(model, devices, returns_to_inputs)
         with patch.logits():
             expected = step()
-        assert_same(step(), expected)
+        with pytest.warns(FallbackWarning, match="pow needs dense logits"):
+            assert_same(step(), expected)
     assert patch.stats.served == 1
 
 
@@ -89,15 +90,16 @@ def test_the_models_loss_and_its_logits_on_demand(build, returns_to_inputs, devi
 def test_score(is_served, returns_to_inputs, devices):
     model, batch = tiny.model(), {"input_ids": cpu_batch()["input_ids"]}
     if not is_served:
-        model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
-    with patched(model), devices.mode():
+        model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.square())
+    with patched(model) as patch, devices.mode():
         split(model, devices, returns_to_inputs)
         ids = (batch := on(devices.decoder, batch))["input_ids"][:, 1:, None]
         temperature = ids[..., 0] % 3 + 0.5
-        logits = model(**batch).logits[:, :-1]
+        with patch.logits():
+            logits = model(**batch).logits[:, :-1]
         logprobs = (logits / temperature[..., None].to(logits.device)).log_softmax(-1).gather(-1, ids.to(logits.device))
         expected = outcome(model, logprobs.mean(), logprobs)
-        with no_logits() if is_served else pytest.warns(FallbackWarning, match="the hook"):
+        with no_logits() if is_served else pytest.warns(FallbackWarning, match="pow needs dense"):
             scores = score(model, batch, ids=ids, temperature=temperature)
         assert_same(outcome(model, scores.logprobs.mean(), scores.id_logprobs), expected)
 

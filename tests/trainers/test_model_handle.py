@@ -16,8 +16,8 @@ from torch import nn
 
 import tiny
 from harness import DEVICE
-from loss_head_adapters import FallbackWarning, patch_transformers
-from patching import custom, patched, plain_loss, step
+from loss_head_adapters import FallbackWarning, patch_head, patch_transformers
+from patching import custom, is_deferred, patched, plain_loss, step
 from tiny import transformers, watching
 
 pytestmark = pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
@@ -34,14 +34,14 @@ def test_saving_and_copying(tmp_path):
         torch.save(model, file)
         twin = copy.deepcopy(model)
         nn.init.zeros_(model.lm_head.weight)
-        assert twin(**tiny.batch()).logits is None
+        assert is_deferred(twin(**tiny.batch()).logits)
         torch.testing.assert_close(twin(**tiny.batch()).loss, stock)
     assert b"loss_head" not in file.getvalue()
     file.seek(0)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
     for opened in (saved, torch.load(file, weights_only=False), twin):
         outputs = opened(**tiny.batch())
-        assert outputs.logits is not None
+        assert type(outputs.logits) is torch.Tensor
         torch.testing.assert_close(outputs.loss, stock)
 
 
@@ -52,7 +52,7 @@ def test_a_replica_for_data_parallel_runs_on_its_own_modules():
         replica._modules["lm_head"] = nn.Linear(tiny.WIDTH, tiny.VOCAB, bias=False, device=DEVICE)
         nn.init.zeros_(replica.lm_head.weight)
         outputs = replica(**tiny.batch())
-    assert (outputs.logits, outputs.loss.item()) == (None, pytest.approx(torch.tensor(160.0).log().item()))
+    assert (is_deferred(outputs.logits), outputs.loss.item()) == (True, pytest.approx(torch.tensor(160.0).log().item()))
 
 
 @quickly
@@ -81,11 +81,24 @@ def test_neither_a_step_nor_a_handle_keeps_memory():
         assert seen[0]() is None
     finally:
         gc.enable()
-    reference = weakref.ref(model)
-    del model
-    gc.collect()
-    assert reference() is None
     patch.undo()
+
+
+@quickly
+@pytest.mark.parametrize(
+    "patch", [patched, lambda model: patch_head(model.lm_head, warm_up=False)], ids=["model", "head"]
+)
+def test_a_patched_model_is_freed_at_once(patch):
+    handle = patch(model := tiny.model())
+    step(model)
+    references = [weakref.ref(value) for value in (model, model.lm_head.weight)]
+    gc.disable()
+    try:
+        del model
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+    handle.undo()
 
 
 @quickly
@@ -118,7 +131,7 @@ def test_an_error_frees_the_hidden_states_at_once(place):
 
 
 @quickly
-def test_the_stats_count_every_call_with_labels():
+def test_the_stats_count_every_call_whose_logits_are_used():
     model = tiny.model()
     with patched(model) as patch:
         step(model)
@@ -137,10 +150,10 @@ def test_the_stats_count_every_call_with_labels():
 
 @quickly
 def test_calls_are_still_counted_once_the_patch_has_stopped_trying():
-    model = custom(lambda logits, labels: plain_loss(logits, labels) + logits.logsumexp(-1).mean())
+    model = custom(lambda logits, labels: plain_loss(logits, labels) + logits.sigmoid().mean())
     with patched(model) as patch, pytest.warns(FallbackWarning):
         step(model), step(model), step(model)
-    assert (patch.stats.served, patch.stats.declined) == (1, {"the model applies logsumexp to its logits": 3})
+    assert (patch.stats.served, patch.stats.declined) == (1, {"sigmoid needs dense logits": 3})
 
 
 @quickly
@@ -179,7 +192,7 @@ def test_a_bad_option_is_named_and_patches_nothing(name, value, error):
 def test_a_wrapper_whose_first_model_has_no_head():
     wrapper = nn.ModuleList([tiny.model().model, tiny.model()])
     with patched(wrapper):
-        assert wrapper[1](**tiny.batch()).logits is None
+        assert is_deferred(wrapper[1](**tiny.batch()).logits)
 
 
 @pytest.mark.parametrize("model", ["gpt2", nn.Linear(2, 2), lambda: tiny.model().model], ids=["name", "module", "base"])

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tiny
 from harness import BF16, DEVICE, FP32, relative_error
 from loss_head_adapters import FallbackWarning
-from patching import compare, custom, patched, plain_loss, step
+from patching import compare, custom, is_deferred, patched, plain_loss, step
 from tiny import assert_same_tensors, watching
 
 pytestmark = pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
@@ -31,7 +31,7 @@ def test_peft(options, patch_first):
     model = tiny.with_lora(base, **options)
     with patch or patched(model):
         outputs, gradients = step(model)
-    assert outputs.logits is None
+    assert is_deferred(outputs.logits)
     assert any("lm_head" in name for name in gradients) == bool(options)
     assert_same_tensors(gradients, expected)
 
@@ -44,7 +44,7 @@ def test_the_head_is_the_one_in_place_now_and_its_hooks_fire_once():
         nn.init.zeros_(model.lm_head.weight)
         model.lm_head.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].shape))
         outputs, gradients = step(model)
-    assert (outputs.logits, seen) == (None, [(2, 9, tiny.WIDTH)])
+    assert (is_deferred(outputs.logits), seen) == (True, [(2, 9, tiny.WIDTH)])
     assert outputs.loss.item() == pytest.approx(torch.tensor(200.0).log().item())
     assert gradients["lm_head.weight"].any()
 
@@ -55,13 +55,15 @@ class CountedOps(TorchDispatchMode):
         self.ops = Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.ops[op.overloadpacket.__name__] += 1
-        return op(*args, **kwargs or {})
+        result = op(*args, **kwargs or {})
+        if type(result) is torch.Tensor and not (op.is_view or result.is_meta):
+            self.ops[op.overloadpacket.__name__] += 1
+        return result
 
 
 @quickly
 @pytest.mark.parametrize("inputs", [{}, {"num_items_in_batch": 7}], ids=["mean", "sum"])
-def test_a_plain_head_adds_no_op_to_a_direct_call_of_the_kernels(inputs):
+def test_a_plain_head_adds_few_ops_to_a_direct_call_of_the_kernels(inputs):
     model, batch = tiny.model(), tiny.batch()
 
     def ops_of(loss):
@@ -79,7 +81,10 @@ def test_a_plain_head_adds_no_op_to_a_direct_call_of_the_kernels(inputs):
 
     with patched(model) as patch:
         ops_of(direct)  # The first call may make constants that later ones reuse.
-        assert ops_of(lambda: model(**batch, **inputs).loss) == ops_of(direct)
+        added = ops_of(lambda: model(**batch, **inputs).loss) - ops_of(direct)
+    # These number the tokens, mark the ignored ones, and keep a sample of the operands.
+    assert set(added) <= {"arange", "eq", "masked_fill", "clone", "_unsafe_view", "cat", "nan_to_num_", "_to_copy"}
+    assert sum(added.values()) <= 9
 
 
 @quickly
@@ -113,7 +118,7 @@ def test_what_joins_the_heads_call_between_steps_takes_effect(kind):
         ours, gradients = step(model)
         with patch.logits():
             stock, expected = step(model)
-    assert ours.logits is None
+    assert is_deferred(ours.logits)
     assert not torch.isclose(ours.loss, before)
     torch.testing.assert_close(ours.loss, stock.loss)
     assert_same_tensors(gradients, expected)
@@ -129,7 +134,7 @@ def test_a_head_that_accelerate_offloads():
         accelerate.cpu_offload(model, DEVICE)
         with patched(model):
             outputs = model(**tiny.batch())
-    assert (model.lm_head.weight.is_meta, outputs.logits) == (True, None)
+    assert (model.lm_head.weight.is_meta, is_deferred(outputs.logits)) == (True, True)
     torch.testing.assert_close(outputs.loss, expected)
 
 
@@ -147,22 +152,29 @@ def test_autocast_with_an_fp32_head():
 
 
 @quickly
-def test_generation_and_calls_without_labels_are_untouched():
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"prompt_lookup_num_tokens": 3}], ids=str)
+def test_generation_is_untouched(options):
+    model, ids = tiny.model().eval(), tiny.batch(rows=1)["input_ids"].repeat(1, 2)
+    expected = model.generate(ids, max_new_tokens=4, do_sample=False, **options)
+    with patched(model, strict=True, logits="never") as patch:
+        assert torch.equal(model.generate(ids, max_new_tokens=4, do_sample=False, **options), expected)
+    assert (patch.stats.served, patch.stats.declined) == (0, {})
+
+
+@quickly
+def test_a_call_without_labels_gives_the_stock_logits_under_a_strict_patch():
     model, ids = tiny.model().eval(), tiny.batch()["input_ids"]
-
-    def results():
-        return model(ids).logits, model.generate(ids, max_new_tokens=4, do_sample=False)
-
-    expected, signature = results(), inspect.signature(model.forward)
-    with watching(patch := patched(model)) as calls:
-        torch.testing.assert_close(results(), expected, atol=0, rtol=0)
+    expected, signature = model(ids).logits, inspect.signature(model.forward)
+    with watching(patch := patched(model, strict=True)) as calls:
+        assert is_deferred(logits := model(ids).logits)
+        with pytest.warns(FallbackWarning, match="equal needs dense logits"):
+            assert torch.equal(logits, expected)
         whole = torch.compile(model, fullgraph=True, backend="eager")
-        torch.testing.assert_close(whole(ids, use_cache=False).logits, expected[0])
+        torch.testing.assert_close(whole(ids, use_cache=False).logits, expected)
         assert inspect.signature(model.forward) == signature
         with patch.logits():
-            assert torch.equal(model(**tiny.batch()).logits, expected[0])
+            assert torch.equal(model(**tiny.batch()).logits, expected)
         assert not calls
-        assert model(**tiny.batch()).logits is None
 
 
 @quickly
@@ -178,7 +190,8 @@ def test_another_thread_gets_logits_meanwhile():
         return None
 
     model = custom(finish)
-    assert compare(model)[1].logits is None
+    with pytest.warns(FallbackWarning, match="another thread"):
+        assert is_deferred(compare(model)[1].logits)
     assert torch.equal(*seen)
 
 
@@ -210,7 +223,7 @@ def test_a_compiled_model(ran_unpatched):
         outputs, gradients = step(compiled, use_cache=False)
         count = len(graphs)
         step(compiled, use_cache=False)
-    assert outputs.logits is None
+    assert is_deferred(outputs.logits)
     assert_same_tensors({name.removeprefix("_orig_mod."): value for name, value in gradients.items()}, expected)
     assert len(graphs) == count
     assert max(len(graph.graph.nodes) for graph in graphs) > 100  # The decoder is one graph still.

@@ -7,7 +7,7 @@ import pytest
 import tiny
 from harness import FP32
 from loss_head_adapters import FallbackWarning
-from patching import patched
+from patching import is_deferred, patched
 from tiny import assert_same_training, train, transformers, watching
 
 pytestmark = pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
@@ -34,9 +34,9 @@ def test_beside_accelerates_autocast(patch_first, tmp_path):
     patch = patched(model) if patch_first else None
     trainer.train()
     with patch or patched(model):
-        assert model(**tiny.batch()).logits is None
+        assert is_deferred(model(**tiny.batch()).logits)
         if patch_first:
-            assert trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**tiny.batch()).logits is None
+            assert is_deferred(trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**tiny.batch()).logits)
     assert model(**tiny.batch()).logits.dtype == FP32
 
 
@@ -72,6 +72,6 @@ def test_beside_trls_own_head(patch_first, tmp_path):
     patch = patched(model) if patch_first else None
     trainer = tiny.trainer("SFT", model, tmp_path)
     with patch or patched(model):
-        with pytest.warns(FallbackWarning, match="Use patch_trl"):
+        with pytest.warns(FallbackWarning, match="only patch_trl can serve"):
             assert_same_training(train(trainer), expected)
-        assert model(**tiny.batch()).logits is None
+        assert is_deferred(model(**tiny.batch()).logits)

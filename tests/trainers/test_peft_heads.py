@@ -13,9 +13,8 @@ import torch
 import tiny
 from harness import BF16, DEVICE, FP16, FP32
 from loss_head_adapters import FallbackWarning, LoadError, score
-from loss_head_adapters._transformers.stand_in_kernels import jsd
-from loss_head_adapters._transformers.stand_ins import stand_in_logits
-from patching import compare, custom, no_logits, patched, plain_loss, step
+from loss_head_adapters._logits import linear_function
+from patching import compare, custom, is_deferred, no_logits, patched, plain_loss, step
 from processes import SUPPORT, environment
 from tiny import assert_same_tensors, assert_same_training, train, watching
 
@@ -106,13 +105,13 @@ def test_a_head_gets_its_stock_loss_and_gradients_without_logits(name):
     with watching(patched(model := build())) as calls, no_logits():
         ours, gradients = step(model)
     [(_, options)] = calls
-    assert (ours.logits, options["low_rank"][1].shape[1] if "low_rank" in options else 0) == (None, rank)
+    assert (is_deferred(ours.logits), options["low_rank"][1].shape[1] if "low_rank" in options else 0) == (True, rank)
     torch.testing.assert_close(ours.loss, stock.loss, rtol=1e-5, atol=1e-5)
     assert_same_tensors(gradients, expected)
 
 
 def test_on_triton():
-    assert compare(lora(lora_dropout=0.2))[1].logits is None
+    assert is_deferred(compare(lora(lora_dropout=0.2))[1].logits)
 
 
 def test_the_warm_up_leaves_nothing_to_compile(tmp_path):
@@ -129,7 +128,7 @@ def test_the_warm_up_leaves_nothing_to_compile(tmp_path):
 def test_more_tokens_than_a_low_rank_term_holds():
     options = {"target_modules": ["q_proj"], "trainable_token_indices": list(range(513))}
     model = with_moved_tokens(tiny.with_lora(tiny.model(vocab_size=520, tie_word_embeddings=True), **options))
-    assert compare(model)[1].logits is None
+    assert is_deferred(compare(model)[1].logits)
 
 
 @quickly
@@ -235,24 +234,21 @@ def test_a_teachers_fp32_lora_is_not_rounded(dtype, shrink):
     head.lora_A["default"].weight.data /= shrink
     head.lora_B["default"].weight.data *= shrink
     target, predicted = logits_in_fp64(teacher, ids).log_softmax(-1), student(ids).logits.double().log_softmax(-1)
-    with patched(student) as patch, stand_in_logits(student, patch), stand_in_logits(teacher, patch):
-        divergence = jsd(student(input_ids=ids).logits, teacher(input_ids=ids).logits, beta=0.0, reduction="none")
+    with patched(student), patched(teacher):
+        own, taught = student(input_ids=ids).logits, teacher(input_ids=ids).logits
+        divergence = linear_function("linear_jsd", own, teacher=taught, beta=0.0, reduction="none")
     expected = (target.exp() * (target - predicted)).sum(-1)
     torch.testing.assert_close(divergence.loss.double(), expected, atol=1e-4, rtol=0)
 
 
 @quickly
 def test_every_use_of_the_logits_sees_one_dropout():
-    twice = custom(lambda logits, labels: plain_loss(logits[:1], labels[:1]) + plain_loss(logits * 2, labels))
+    twice = custom(lambda logits, labels: plain_loss(logits[:1], labels[:1]) + plain_loss(logits, labels))
     twice = peft.inject_adapter_in_model(peft.LoraConfig(init_lora_weights=False, lora_dropout=0.5, **ON_HEAD), twice)
     assert len(compare(twice)[2]) == 2
     stock, _ = step(model := lora(lora_dropout=0.5))
-    with patched(model, logits="on_demand"):
+    with patched(model), pytest.warns(FallbackWarning, match="needs dense logits"):
         torch.testing.assert_close(step(model)[0].logits, stock.logits)
-        outputs = model(**tiny.batch())
-        model.merge_adapter()
-        with pytest.raises(LoadError, match="has changed"):
-            outputs.logits  # noqa: B018
 
 
 def hooked(part):
@@ -263,7 +259,7 @@ def hooked(part):
 
 @quickly
 def test_a_hook_before_the_logits_takes_effect():
-    assert compare(hooked("lora_A.default"))[1].logits is None
+    assert is_deferred(compare(hooked("lora_A.default"))[1].logits)
 
 
 @quickly
@@ -276,7 +272,10 @@ def test_a_hook_before_the_logits_takes_effect():
         (lambda: hooked("lora_B.default"), "the hook"),
         (lambda: hooked("base_layer"), "the hook"),
         (lambda: lora().double(), "float64"),
-        (lambda: peft.get_peft_model(tiny.model(), peft.LoHaConfig(target_modules=["lm_head"])), "forward of its own"),
+        (
+            lambda: peft.get_peft_model(tiny.model(), peft.LoHaConfig(target_modules=["lm_head"])),
+            "loha.* and no nn.Linear",
+        ),
     ],
 )
 def test_what_is_no_low_rank_term_keeps_the_stock_path(build, message):

@@ -84,11 +84,13 @@ assert loads() == 1
 
 # The program does not know of the patch, and reads logits in a call with labels.
 batch = tiny.batch()
-torch.testing.assert_close(plain.model(**batch).logits, plain.model(batch["input_ids"]).logits)
+warnings.filterwarnings("ignore", "loss-head")
+squares = (plain.model(**inputs).logits.square() for inputs in (batch, {"input_ids": batch["input_ids"]}))
+torch.testing.assert_close(*squares)
 """
     _, lines = run(tmp_path, "--strict", "--", sys.executable, "program.py", code=code)
     served = f"served {6 + 6 * 3 + 1 + 1} with patch_transformers and patch_trl"
-    assert lines == [f"loss-head: {served}; declined 1: the caller reads the logits"]
+    assert lines == [f"loss-head: {served}; declined 2: pow needs dense logits"]
     assert_as_stock(tmp_path, "plain", tiny.trainer("plain", tiny.model(), tmp_path, gradient_accumulation_steps=2))
     assert_as_stock(tmp_path, "sft", tiny.trainer("SFT", tiny.model(), tmp_path))
 
@@ -99,7 +101,7 @@ from loss_head_adapters import patch_transformers, patch_trl
 model = tiny.model()
 own = patch_transformers(model)
 tiny.trainer("plain", model, "out").train()
-assert own.stats.served == 3 and loads() == 1 and model(**tiny.batch()).logits is None
+assert own.stats.served == 3 and loads() == 1 and type(model(**tiny.batch()).logits) is not torch.Tensor
 
 trainer = tiny.trainer("SFT", tiny.model(), "out")
 with patch_trl() as own:
@@ -121,7 +123,7 @@ assert issubclass(_ChunkedLogProbFunction, torch.autograd.Function), "a second p
         (
             "0.24.0",
             "import trl; trl.__version__ = '0.23.0'; tiny.trainer('SFT', tiny.model(), 'out').train()",
-            "served 3 with patch_transformers; declined 3: the caller reads the logits; .*TRL 0.23.0 is older",
+            "served 5 with patch_transformers; .*TRL 0.23.0 is older",
         ),
     ],
     ids=["0.24.0", "1.14.1", "refused"],
@@ -148,7 +150,7 @@ FromLogits(tiny.model(), config, train_dataset=data, processing_class=tiny.token
 """
     _, (refusal, idle, report) = run(tmp_path, "--", sys.executable, "program.py", code=code)
     assert re.search("leaves this library unpatched: patch_trl knows TRL .* differs: .*_supports_trl_loss", refusal)
-    assert "FromLogits: it does not train on the model's own loss, and patch_trl knows TRL" in idle
+    assert "pow needs dense logits" in idle
     assert not re.search("[Uu]se patch_trl", report)
 
 
@@ -177,17 +179,17 @@ FromLogits(tiny.model(), config, train_dataset=tiny.dataset("tokens")).train()
 """
     _, (line,) = run(tmp_path, "--", sys.executable, "program.py", code=code)
     assert line.startswith("loss-head: served 0 with patch_transformers; ")
-    assert "FromLogits: its own code takes the loss from full logits" in line
+    assert line.endswith("declined 3: pow needs dense logits")
 
 
 def test_a_forked_rank_takes_the_options_and_reports(tmp_path):
     code = """
 import multiprocessing
 def rank():
-    from loss_head_adapters._idle import _watched
+    from loss_head_adapters._transformers import TRANSFORMERS
     trainer = tiny.trainer("plain", tiny.model(), "out")
     trainer.train()
-    print("patches:", [(p.loaded.source, p._memory_budget, p._grad_samples, p._strict) for p in _watched])
+    print("patches:", [(p.loaded.source, *p.options, p.is_strict) for p in TRANSFORMERS.patches])
 
 transformers.Trainer
 child = multiprocessing.get_context("fork").Process(target=rank)

@@ -11,7 +11,7 @@ import tiny
 from harness import BF16, DEVICE
 from loss_head_adapters import FallbackWarning, LoadError, score
 from loss_head_adapters._transformers import scoring
-from patching import gradients_of, no_logits, patched
+from patching import gradients_of, is_deferred, no_logits, patched
 from tiny import assert_same_tensors, transformers
 
 pytestmark = [
@@ -88,10 +88,11 @@ def test_the_scores_and_gradients_are_the_stock_ones(name):
 
 
 def test_a_patched_model_counts_on_its_patch():
-    with patched(model := tiny.model()) as patch:
-        assert_stock_scores(model)
+    expected = stock_scores(model := tiny.model(), tiny.batch())[0]
+    with patched(model) as patch:
+        torch.testing.assert_close(score(model, tiny.batch()).logprobs, expected)
         assert (patch.stats.served, patch.stats.declined, scoring._loaded) == (1, {}, {})
-        assert model(**tiny.batch()).logits is None
+        assert is_deferred(model(**tiny.batch()).logits)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -270,8 +271,8 @@ def clamped():
     [
         (lambda: tiny.with_lora(tiny.model(), target_modules=["lm_head"], use_dora=True), "DoRA"),
         (lambda: tiny.model().double(), "float64"),
-        (lambda: Sharpened(tiny.model()), "inside a Sharpened"),
-        (clamped, "applies clamp"),
+        (lambda: Sharpened(tiny.model()), "pow needs dense logits"),
+        (clamped, "clamp needs dense logits"),
     ],
 )
 def test_what_cannot_be_served_is_scored_from_its_logits_and_says_so(build, message):

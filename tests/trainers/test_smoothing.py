@@ -1,5 +1,7 @@
 """The Trainer's `label_smoothing_factor` on a patched model, against the stock run."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -32,12 +34,12 @@ def test_training_and_evaluation_are_served(name, tmp_path):
     expected = train(stock := tiny.trainer("plain", build(), tmp_path, data, **SMOOTHED))
     loss = stock.evaluate(data)["eval_loss"]
     ours = tiny.trainer("plain", build(), tmp_path, data, **SMOOTHED)  # This seeds the dropout again.
-    smoother, original = ours.label_smoother, transformers.Trainer.compute_loss
+    smoother, original = ours.label_smoother, type(ours.label_smoother).__call__
     with patched(ours.model) as patch, no_logits():
         assert_same_training(train(ours), expected)
         assert ours.evaluate(data)["eval_loss"] == pytest.approx(loss, rel=1e-4)
     assert (patch.stats.served, patch.stats.declined) == (8, {})
-    assert (ours.label_smoother, transformers.Trainer.compute_loss) == (smoother, original)
+    assert (ours.label_smoother, type(ours.label_smoother).__call__) == (smoother, original)
 
 
 def test_predictions_get_logits_and_an_unpatched_model_is_left_alone(tmp_path):
@@ -61,9 +63,10 @@ def test_a_subclass_gets_logits_on_demand(reads, tmp_path):
     stock, ours = (tiny.trainer("plain", tiny.model(), tmp_path, **SMOOTHED) for _ in range(2))
     stock.__class__ = ours.__class__ = Penalised
     expected = train(stock)
-    with patched(ours.model) as patch, no_logits(expected=not reads):
+    warned = pytest.warns(FallbackWarning, match="pow needs dense") if reads else contextlib.nullcontext()
+    with patched(ours.model) as patch, no_logits(expected=not reads), warned:
         assert_same_training(train(ours), expected)
-    assert (patch.stats.served, sum(patch.stats.declined.values())) == (6, 6 * reads)
+    assert (patch.stats.served, sum(patch.stats.declined.values())) == ((1, 6) if reads else (6, 0))
 
 
 def test_a_head_that_cannot_be_served_is_smoothed_by_the_trainer(tmp_path):

@@ -35,7 +35,7 @@ def test_the_override_keeps_the_config_and_adds_its_options():
     assert config.to_dict() == stock.to_dict() | {"options": {"warm_up": False, "memory_budget": 1024}}
     loss = config.build()
     with loss.patch:
-        assert (type(loss), loss.patch._memory_budget) == (FusedLoss, 1024)
+        assert (type(loss), loss.patch.options.memory_budget) == (FusedLoss, 1024)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_the_override_names_a_loss_that_it_leaves(config, cause):
 def test_a_bad_option_is_named(options):
     with pytest.raises(TypeError, match=next(iter(options))):
         fused_loss(ChunkedLossWrapper.Config(), **options).build()
-    assert _torchtitan.active_patches() == []
+    assert _torchtitan.TORCHTITAN.patches == []
 
 
 def test_a_release_with_other_parameters_is_refused(monkeypatch):

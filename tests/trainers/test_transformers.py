@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import tiny
 from harness import DEVICE, FP32
 from loss_head_adapters import FallbackWarning, LoadError
-from patching import compare, custom, patched, plain_loss, step
+from patching import compare, custom, gradients_of, is_deferred, patched, plain_loss, step
 from tiny import assert_same_tensors, called, transformers, watching
 
 pytestmark = pytest.mark.filterwarnings("error::loss_head_adapters.FallbackWarning")
@@ -55,8 +55,8 @@ def test_a_family_gets_its_stock_loss_and_gradients_without_logits(family):
     if told.get("bias"):
         nn.init.normal_(model.get_output_embeddings().bias)
     stock, ours, [(name, options)] = compare(model)
-    assert (name, ours.logits, type(ours)) == ("linear_cross_entropy", None, type(stock))
-    assert list(ours) == [key for key in stock if key != "logits"]
+    assert (name, is_deferred(ours.logits), type(ours)) == ("linear_cross_entropy", True, type(stock))
+    assert list(ours) == list(stock)
     options["bias"] = options["bias"] is not None
     expected = {"softcap": None, "logit_scale": 1.0, "bias": False} | told
     assert {key: options[key] for key in expected} == pytest.approx(expected)
@@ -65,9 +65,9 @@ def test_a_family_gets_its_stock_loss_and_gradients_without_logits(family):
 @quickly
 def test_a_bias_after_the_head_which_may_learn():
     model = tiny.bart()
-    assert compare(model)[1].logits is None
+    assert is_deferred(compare(model)[1].logits)
     model.final_logits_bias = nn.Parameter(model.final_logits_bias)
-    assert compare(model)[1].logits is None
+    assert is_deferred(compare(model)[1].logits)
 
 
 @quickly
@@ -80,7 +80,7 @@ def test_a_multimodal_model_that_picks_rows_by_its_attention_mask():
     batch["attention_mask"][0, :3] = 0
     sound = {"input_features": torch.randn(2, 8, 8), "feature_attention_mask": torch.ones(2, 8, dtype=torch.int64)}
     _, ours, calls = compare(model, **batch, **{name: value.to(DEVICE) for name, value in sound.items()})
-    assert (ours.logits, called(calls)) == (None, {"linear_cross_entropy"})
+    assert (is_deferred(ours.logits), called(calls)) == (True, {"linear_cross_entropy"})
 
 
 def test_on_triton():
@@ -88,7 +88,7 @@ def test_on_triton():
     _, expected = step(model)
     with patched(model, strict=True, memory_budget=0) as patch:
         outputs, gradients = step(model)
-    assert (patch.loaded.backend, outputs.logits) == ("triton", None)
+    assert (patch.loaded.backend, is_deferred(outputs.logits)) == ("triton", True)
     assert_same_tensors(gradients, expected)
 
 
@@ -109,7 +109,7 @@ def test_on_triton():
 def test_the_arguments_of_the_loss(inputs):
     stock, ours, calls = compare(tiny.model(), **inputs)
     assert len(calls) == 1
-    assert ours == (ours[0], None) if isinstance(stock, tuple) else ours.logits is None
+    assert (is_deferred(ours[1]), len(ours)) == (True, len(stock))
 
 
 @quickly
@@ -119,7 +119,7 @@ def test_labels_by_position_and_no_scored_token():
     with patched(model):
         outputs = model(ids, *[None] * (before - 1), torch.full_like(ids, -100))
     outputs.loss.backward()
-    assert (outputs.loss.item(), outputs.logits) == (0, None)
+    assert (outputs.loss.item(), is_deferred(outputs.logits)) == (0, True)
     assert not any(value.grad.any() for value in model.parameters())
 
 
@@ -161,34 +161,40 @@ SERVED = {
     "mean-changed-in-place": lambda z, y: plain_loss(z, y).mul_(2),
     "sum-changed-in-place": lambda z, y: plain_loss(z, y, reduction="sum").div_(9),
     "per-token-changed-in-place": lambda z, y: plain_loss(z, y, reduction="none").mul_(2).mean(),
-    "twice": lambda z, y: plain_loss(z[:1], y[:1]) + plain_loss(z[1:] * 2, y[1:]),
+    "divided-by-a-tensor": lambda z, y: plain_loss(z / torch.tensor(2.0), y),
+    "divided-in-place": lambda z, y: plain_loss(z.div_(2), y),
+    "transposed": lambda z, y: functional.cross_entropy(z.mT, y),
+    "with-a-metric": with_a_metric,
+    "with-a-z-loss": lambda z, y: plain_loss(z, y) + z.logsumexp(-1).square().mean(),
 }
 UNSERVED = {
     "add": lambda z, y: plain_loss(z + torch.arange(9 * 160, device=DEVICE).view(9, 160).sin(), y),
-    "radd": lambda z, y: plain_loss(1.0 + z, y),
-    "getitem of columns": lambda z, y: plain_loss(z[..., BIAS > -0.9], y.clamp(max=99)),
+    "add of a number": lambda z, y: plain_loss(1.0 + z, y),
+    "index of columns": lambda z, y: plain_loss(z[..., BIAS > -0.9], y.clamp(max=99)),
     "add after the cap": lambda z, y: plain_loss(z.tanh() + BIAS, y),
     "sigmoid": lambda z, y: plain_loss(9 * torch.sigmoid(z / 2), y),
     "mul": lambda z, y: plain_loss(z * -1.0, y),
-    "truediv": lambda z, y: plain_loss(z / torch.tensor(2.0), y),
     "tanh": lambda z, y: plain_loss(z.tanh().tanh(), y),
-    "div_": lambda z, y: plain_loss(z.div_(2), y),
     "tanh_": lambda z, y: (torch.tanh_(z), plain_loss(z, y))[1],
-    "getitem": lambda z, y: plain_loss(z[..., 1:], y.clamp(max=158)),
-    "setitem": written_into,
-    "argmax": with_a_metric,
+    "_log_softmax of later columns": lambda z, y: plain_loss(z[..., 1:], y.clamp(max=158)),
+    "fill_": written_into,
     "cat": lambda z, y: plain_loss(torch.cat([z, z], -1), y),
-    "mT": lambda z, y: functional.cross_entropy(z.mT, y),
-    "cross_entropy": lambda z, y: plain_loss(z, y, weight=torch.arange(160.0, device=DEVICE)),
-    "logsumexp": lambda z, y: plain_loss(z, y) + z.logsumexp(-1).square().mean(),
+    "nll_loss_forward with weights": lambda z, y: plain_loss(z, y, weight=torch.arange(160.0, device=DEVICE)),
 }
 
 
 @quickly
 @pytest.mark.parametrize("name", SERVED)
 def test_a_loss_written_by_hand(name):
-    _, ours, calls = compare(custom(SERVED[name]))
-    assert (ours.logits, called(calls)) == (None, {"linear_cross_entropy"})
+    stock, expected = step(model := custom(SERVED[name]))
+    with watching(patched(model, logits="never")) as calls:
+        for _ in range(2):
+            calls.clear()
+            ours, gradients = step(model)
+            torch.testing.assert_close(ours.loss, stock.loss, rtol=1e-5, atol=1e-5)
+            assert_same_tensors(gradients, expected)
+    is_per_token = name.startswith(("per-token", "with-a")) or name == "masked-to-nothing"
+    assert [function for function, _ in calls] == ["linear_logprobs" if is_per_token else "linear_cross_entropy"]
 
 
 def assert_stock_with_one_warning(model, message):
@@ -208,7 +214,13 @@ def assert_stock_with_one_warning(model, message):
 @quickly
 @pytest.mark.parametrize("name", UNSERVED)
 def test_an_unknown_transform_keeps_the_stock_path(name):
-    assert_stock_with_one_warning(custom(UNSERVED[name]), f"applies {name.split()[0]} to its logits")
+    assert_stock_with_one_warning(custom(UNSERVED[name]), f"{name.split()[0]} needs dense logits")
+
+
+@quickly
+def test_losses_at_two_scales_keep_the_stock_path():
+    model = custom(lambda z, y: plain_loss(z, y) + plain_loss(z * 2, y))
+    assert_stock_with_one_warning(model, "at two scales")
 
 
 class Compressed(torch.Tensor):
@@ -235,11 +247,6 @@ def hooked(model):
     return model
 
 
-def with_another_loss(model):
-    model.loss_function = lambda logits, labels, **_: plain_loss(logits, labels)
-    return model
-
-
 @quickly
 @pytest.mark.parametrize(
     ("alter", "message"),
@@ -248,8 +255,7 @@ def with_another_loss(model):
         (quantised, "qat.*Linear with a forward of its own"),
         (compressed, "a Compressed of torch.float32"),
         (lambda model: model.double(), "torch.float64"),
-        (hooked, "the hook hooked.*may need its logits"),
-        (with_another_loss, "loss has been replaced"),
+        (hooked, "clamp needs dense logits"),
     ],
 )
 def test_a_head_that_cannot_be_served_keeps_the_stock_path(alter, message):
@@ -257,10 +263,37 @@ def test_a_head_that_cannot_be_served_keeps_the_stock_path(alter, message):
 
 
 @quickly
-def test_a_global_hook_keeps_the_stock_path():
+def test_a_hook_and_a_loss_function_of_the_programs_own_are_served():
     model = tiny.model()
+    model.loss_function = lambda logits, labels, **_: plain_loss(logits, labels)
     with nn.modules.module.register_module_forward_hook(lambda m, _, out: out / 2 if m is model.lm_head else None):
-        assert_stock_with_one_warning(model, "the hook .* may need its logits")
+        [(_, options)] = compare(model)[2]
+    assert options["logit_scale"] == 0.5
+
+
+@quickly
+def test_a_replaced_cross_entropy_keeps_the_stock_path(monkeypatch):
+    theirs = functional.cross_entropy
+    monkeypatch.setattr(functional, "cross_entropy", lambda *args, **kwargs: 2 * theirs(*args, **kwargs))
+    assert_stock_with_one_warning(tiny.model(), "has replaced torch's cross_entropy")
+
+
+@quickly
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_whole_model_inside_a_checkpoint_is_served(is_reentrant):
+    model = tiny.model()
+
+    def gradients():
+        model.zero_grad()
+        factor = torch.ones((), device=DEVICE, requires_grad=True)
+        checkpoint(
+            lambda x: x * model(**tiny.batch(), use_cache=False).loss, factor, use_reentrant=is_reentrant
+        ).backward()
+        return gradients_of(model)
+
+    expected = gradients()
+    with patched(model, strict=True, logits="never"):
+        assert_same_tensors(gradients(), expected)
 
 
 @quickly
@@ -288,31 +321,35 @@ def test_a_batch_of_mixed_adapters_keeps_the_stock_path():
 @quickly
 def test_a_head_that_peft_ties_to_a_saved_embedding():
     options = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
-    assert compare(tiny.with_lora(tiny.model(tie_word_embeddings=True), **options))[1].logits is None
+    assert is_deferred(compare(tiny.with_lora(tiny.model(tie_word_embeddings=True), **options))[1].logits)
 
 
 @quickly
-def test_a_real_z_loss_keeps_the_stock_path():
+def test_a_real_z_loss_is_served():
     model = tiny.model("bamba", z_loss_coefficient=0.1, attn_layer_indices=[1], **MAMBA)
-    assert_stock_with_one_warning(model, "applies logsumexp")
+    assert is_deferred(compare(model)[1].logits)
 
 
 @quickly
 def test_a_gradient_is_never_dropped_in_someone_elses_function():
     class Fused(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, logits: logits.sum())
+        @staticmethod
+        def forward(ctx, logits):
+            ctx.save_for_backward(logits)
+            return logits.square().mean()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (logits,) = ctx.saved_tensors
+            return gradient * 2 * logits / logits.numel()
 
     model = custom(lambda logits, labels: plain_loss(logits, labels) + Fused.apply(logits))
-    with patched(model), pytest.raises(LoadError, match="autograd Function"):
-        step(model)
-    assert isinstance(model.lm_head, nn.Linear)
+    assert_stock_with_one_warning(model, "needs dense logits")
 
 
 @quickly
-def test_logits_that_a_model_kept_say_how_to_get_them():
+def test_logits_that_a_model_kept_can_be_read_later():
     kept = []
     model = custom(lambda logits, labels: (kept.append(logits), plain_loss(logits, labels))[1])
-    with patched(model):
-        step(model)
-    with pytest.raises(LoadError, match=r"patch.logits\(\)"):
-        kept[0].argmax()
+    compare(model)
+    assert torch.equal(kept[0].argmax(-1), kept[1].argmax(-1))

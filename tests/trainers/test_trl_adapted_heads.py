@@ -13,8 +13,8 @@ import torch
 
 import tiny
 import trl_runs
-from loss_head_adapters import LoadError, patch_trl
-from patching import patched
+from loss_head_adapters import FallbackWarning, LoadError, patch_trl
+from patching import is_deferred, patched, plain_loss
 from tiny import assert_same_training
 from trl_functions import left_as_found  # noqa: F401
 from trl_runs import CE, JSD, LOGPROBS, serving, student, train, with_summed_weight
@@ -115,7 +115,7 @@ def test_the_adapter_is_never_dropped_once_the_patch_is_undone(tmp_path):
 def test_beside_patch_transformers(tmp_path):
     with patched(model := student(lora=LORA), strict=True) as patch, serving({CE}):
         tiny.trainer("SFT", model, tmp_path, max_steps=1).train()
-        assert model(**tiny.batch()).logits is None
+        assert is_deferred(model(**tiny.batch()).logits)
     assert patch.stats.served == 1
 
 
@@ -145,6 +145,21 @@ def test_an_adapter_that_trl_does_not_look_for_learns_too(how, tmp_path):
             trainer.model.set_adapter("head")
         moves = [move for key, move in train(trainer)[1].items() if "lm_head.lora" in key]
     assert [bool(move.any()) for move in moves] == [True, True]
+
+
+@pytest.mark.parametrize("calls_the_head", [False, True])
+def test_a_subclass_that_reads_the_heads_weight_is_refused(calls_the_head, tmp_path):
+    class OwnHead(trl_runs.classes("SFT")[0]):
+        def compute_loss(self, model, inputs, **_):
+            inner, ids = model.get_base_model(), inputs["input_ids"]
+            hidden, head = inner.model(ids).last_hidden_state, inner.get_output_embeddings()
+            return plain_loss(head(hidden) if calls_the_head else hidden @ head.weight.T, ids)
+
+    refused = pytest.raises(LoadError, match="adapter on the head gets no gradient, because OwnHead")
+    with patch_trl(warm_up=False), pytest.warns(FallbackWarning) if calls_the_head else refused:
+        trainer = build("sft-tied", tmp_path)
+        trainer.__class__ = OwnHead
+        assert all(move.any() for key, move in train(trainer)[1].items() if "lm_head" in key)
 
 
 def test_a_teacher_keeps_its_adapter(tmp_path):

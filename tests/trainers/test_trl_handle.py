@@ -65,7 +65,7 @@ def test_a_later_trl_with_other_functions_is_refused_whole(owner, name, value, m
         with pytest.raises(LoadError, match=rf"and 1.17.1 to 1.21, and TRL 1.23.0 differs: .*{message}") as raised:
             patch_trl()
         assert replaceable() == before
-        assert str(raised.value).startswith(_trl.release_fault())
+        assert str(raised.value).startswith(_trl.TRL.fault())
 
 
 @quickly

@@ -7,7 +7,7 @@ import oracle
 import tiny
 from harness import BF16, DEVICE, FP32, head, logits, pair, randn, relative_error, token_ids
 from loss_head_adapters import FallbackWarning, LoadError, patch_trl
-from loss_head_adapters._transformers.head_operands import Operands
+from loss_head_adapters._logits import Operands
 from loss_head_adapters._trl.one_pass import scores_in_one_pass
 from tiny import assert_same_tensors, called, watching
 from trl_functions import distillation, left_as_found, utils  # noqa: F401
@@ -26,7 +26,7 @@ def test_one_pass_projects_again_only_if_a_tokens_gradient_differs(upstream, aga
     inputs, upstream = head(len(upstream), dtype=FP32), torch.tensor(upstream, dtype=FP32, device=DEVICE)
     leaves, labels = (inputs["hidden"], inputs["weight"]), inputs["labels"]
     with watching(patch := patch_trl(warm_up=False)) as calls:
-        scores = scores_in_one_pass(patch.loaded.kernels, Operands(*leaves), {"labels": labels})
+        scores = scores_in_one_pass(patch, Operands(*leaves), {"labels": labels})
         gradients = torch.autograd.grad(scores.logprobs, leaves, upstream)
     expected = -torch.nn.functional.cross_entropy(leaves[0] @ leaves[1].T, labels, reduction="none")
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, leaves, upstream), atol=1e-4, rtol=1e-4)

@@ -85,7 +85,7 @@ def test_cpo_projects_each_token_once(tmp_path):
     with serving({LOGPROBS}), trl_runs.scored_tokens() as counts:
         trainer.train()
     batch = next(iter(trainer.get_train_dataloader()))
-    assert sum(counts) == 8 * max(batch[f"{half}_labels"].shape[1] for half in ("chosen", "rejected"))
+    assert counts == [8 * max(batch[f"{half}_labels"].shape[1] for half in ("chosen", "rejected"))]
 
 
 @quickly
@@ -120,7 +120,7 @@ def test_a_subclass_that_does_more_with_the_logits_gets_them(tmp_path):
         return train(trainer)
 
     expected = trained()
-    with patch_trl(warm_up=False), pytest.warns(FallbackWarning, match="applies square"):
+    with patch_trl(warm_up=False), pytest.warns(FallbackWarning, match="pow needs dense logits"):
         assert_same_training(trained(), expected)
 
 

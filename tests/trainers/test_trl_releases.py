@@ -17,23 +17,22 @@ from loss_head_adapters import FallbackWarning, _trl, patch_trl
 from stand_in_devices import FIRST, SECOND, StandInDevices
 from trl_runs import CE, LOGPROBS, build, serving, train
 
-assert trl.__version__ == version and _trl.release_fault() is None
+assert trl.__version__ == version and _trl.TRL.fault() is None
 assert _trl.serves(trl.SFTTrainer) and not _trl.serves(trl.RewardTrainer)
 for name in names:
     trl_runs.check(name, ".")
 
-# The loss has scored the labelled tokens, so the entropy projects only the others, and the accuracy none.
+# One pass gives the loss, the entropy and the accuracy.
 trainer = build("nll", ".", max_steps=1, gradient_accumulation_steps=1)
-with serving({CE, LOGPROBS}), trl_runs.scored_tokens() as counts:
+with serving({LOGPROBS}), trl_runs.scored_tokens() as counts:
     trainer.train()
 batch = next(iter(trainer.get_train_dataloader()))
-assert counts[0] == (batch["labels"] != -100).sum() < batch["labels"].numel()
-assert counts[1:] == [batch["labels"][:, version != "0.24.0" :].numel() - counts[0]]
+assert counts == [batch["labels"].numel()]
 
-trl_runs.check_evaluation(build("nll", "."), trainer.train_dataset, {CE, LOGPROBS})
+trl_runs.check_evaluation(build("nll", "."), trainer.train_dataset, {LOGPROBS})
 
 trainer.compute_loss_func = lambda outputs, labels, **_: outputs.logits.square().mean()
-with patch_trl(warm_up=False), pytest.warns(FallbackWarning, match="compute_loss_func .* patch_trl can serve it"):
+with patch_trl(warm_up=False), pytest.warns(FallbackWarning, match="pow needs dense logits"):
     trainer.train()
 
 if "chunked" in names:  # TRL refuses LoRA on the head here, but takes it with the same loss from logits.

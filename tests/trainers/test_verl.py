@@ -160,8 +160,8 @@ def own_distillation_loss(verl, folder):
 
 def test_a_distillation_loss_that_reads_its_logits_gets_them(run):
     declined, (message,) = run(own_distillation_loss)
-    assert declined == {"the distillation loss applies mul to its logits": 4}
-    assert "applies mul" in message
+    assert declined == {"std needs dense logits": 4}
+    assert "std needs dense" in message
 
 
 def declined_step(verl, folder, obstacle):
@@ -180,7 +180,7 @@ def declined_step(verl, folder, obstacle):
             stock = engine.module.forward
             engine.module.forward = lambda **inputs: (out := stock(**inputs)).__class__(logits=out.logits.clamp(max=1))
         elif obstacle != "offload":
-            head.register_forward_hook(lambda *_: None)
+            head.forward = lambda hidden, theirs=head.forward: theirs(hidden)
         data = verl.batch(engine)
         expected = verl.step(engine, data, verl.policy_loss())
         with verl.warned() as (patch, messages), verl.no_logits(obstacle == "fused"):
@@ -193,11 +193,11 @@ def declined_step(verl, folder, obstacle):
 @pytest.mark.parametrize(
     ("obstacle", "why"),
     [
-        ("hook", "may need its logits"),
-        ("fused", "may need its logits"),  # verl's fused head stays, so that no logits appear.
+        ("forward", "a forward of its own"),
+        ("fused", "a forward of its own"),  # verl's fused head stays, so that no logits appear.
         ("offload", "enable_activation_offload has wrapped the head"),
         ("subclass", "Own has a prepare_model_outputs of its own"),
-        ("operation", "the model applies clamp to its logits"),
+        ("operation", "clamp needs dense logits"),
     ],
 )
 def test_what_cannot_be_served_is_declined_by_name(run, obstacle, why):

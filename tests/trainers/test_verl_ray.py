@@ -26,7 +26,7 @@ def ask(workers, function):
 
 def patches(_):
     adapters = sys.modules.get("loss_head_adapters")
-    return adapters and [(patch.stats.served, patch._memory_budget) for patch in adapters._verl.active_patches()]
+    return adapters and [(patch.stats.served, patch.options.memory_budget) for patch in adapters._verl.VERL.patches]
 
 def sft_worker(**model):
     # As in verl's SFT trainer, the driver makes the config and the worker gets a pickle of it.

@@ -8,7 +8,7 @@ import torch
 
 import tiny
 from harness import BF16, DEVICE
-from patching import patched
+from patching import is_deferred, patched
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = [
@@ -51,7 +51,7 @@ def test_autocast(order, accelerator):
     for count, action in enumerate(order, 1):
         actions[action]()
         outputs, autocast = model(**tiny.batch()), "prepare" in order[:count] and "unwrap" not in order[:count]
-        assert (outputs.logits is None, dtypes.pop() == BF16) == (bool(patches), autocast)
+        assert (is_deferred(outputs.logits), dtypes.pop() == BF16) == (bool(patches), autocast)
         torch.testing.assert_close(outputs.loss, expected, rtol=1e-2 if autocast else 1e-6, atol=0)
 
 
@@ -64,7 +64,7 @@ def test_autocast_comes_off_two_patches_and_off_a_copy(accelerator):
             torch.testing.assert_close(accelerator.unwrap_model(each, False)(**tiny.batch()).loss, expected)
             torch.nn.init.zeros_(each.lm_head.weight)
         second.undo()
-        assert model(**tiny.batch()).logits is None
+        assert is_deferred(model(**tiny.batch()).logits)
     assert (first.stats.served, second.stats.served) == (1, 2)
     assert_stock(model)
 
@@ -93,6 +93,6 @@ def test_a_layer_on_disk(order, tmp_path):
         actions[action]()
         with torch.no_grad():
             outputs = model(**tiny.batch())
-        assert (outputs.logits is None) == bool(patches)
+        assert (is_deferred(outputs.logits)) == bool(patches)
         torch.testing.assert_close(outputs.loss, expected)
     assert_stock(model)

@@ -1,6 +1,7 @@
 """Each folder imports only from the layers below its own, as docs/architecture.md draws them."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -24,8 +25,7 @@ LAYERS = {
         {"_trl", "_verl", "_torchtitan", "_head_patch"},
         {"_transformers", "_megatron"},
         {"_logits"},
-        {"_compiling", "_idle", "_seams"},
-        {"_patch"},
+        {"_patching"},
         {"_loading"},
         {"_warmup"},
         {"_common"},
@@ -79,3 +79,26 @@ def test_the_adapters_import_no_kernels_and_the_tests_no_other_tests():
     for folder, prefix in (("adapters", "loss_head."), ("tests", "test_")):
         for path in (ROOT / folder).rglob("*.py"):
             assert not [name for name in imported_modules(path.read_text(), ()) if f"{name}.".startswith(prefix)], path
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_no_modules_import_each_other_in_a_circle(folder):
+    """A package's `__init__` gathers its modules, so importing one of those does not count as importing it."""
+    root = (ROOT / folder).parent
+    files = {".".join(path.relative_to(root).with_suffix("").parts): path for path in (ROOT / folder).rglob("*.py")}
+    graph = {}
+    for module, path in files.items():
+        names = list(imported_modules(path.read_text(), tuple(module.split(".")[:-1])))
+        graph[module] = {name if name in files else name.rpartition(".")[0] for name in names} & files.keys() - {module}
+    assert sum(map(len, graph.values())) > 100
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_few_files_look_at_the_call_stack():
+    """A warning points at the program's line, and TRL's own heads are told from other readers of an adapted head."""
+    folder = ROOT / "adapters/loss_head_adapters"
+    words = ("currentframe", "_getframe", "_current_frames", "inspect.stack")
+    found = {
+        str(path.relative_to(folder)) for path in folder.rglob("*.py") if any(w in path.read_text() for w in words)
+    }
+    assert found == {"_common/errors.py", "_trl/adapted_heads.py"}

@@ -41,22 +41,19 @@ def _release_fault(library: Library) -> str | None:
     # Some libraries print or warn as they are imported, and the standard output may have to be JSON.
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            return library.release_fault()
-        except Exception as error:
-            return f"it does not import ({describe(error)})"
+        return library.integration.fault()
 
 
 def _trainers() -> dict[str, dict[str, Any]]:
     """Lists the installed libraries that an adapter is meant for. A job may use none, so a refusal is no problem."""
     trainers = {}
     for library in LIBRARIES:
-        if (version := _version(library.distribution)) is not None:
+        if (version := _version(library.integration.package)) is not None:
             fault = _release_fault(library)
-            trainers[library.distribution] = {
+            trainers[library.integration.package] = {
                 "version": version,
                 "served": fault is None,
-                "adapter": library.adapter,
+                "adapter": library.integration.adapter,
                 "reason": fault,
                 "only": [] if fault else library.served_trainers(),
             }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,13 @@ from torch import Tensor, nn
 from .arguments import as_float
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# Hooks from these modules only gather and release parameters, or pause offloading. They do not read a layer's output.
+_HARMLESS = (
+    "torch.distributed.fsdp",
+    "torch.distributed._composable",
+    "deepspeed.",
+    "trl.models.activation_offloading",
+)
 
 
 def operand_fault(*tensors: Tensor | None) -> str | None:
@@ -63,3 +70,10 @@ def hooks_on_outputs(*modules: nn.Module) -> Iterator[Any]:
         yield from getattr(nn.modules.module, f"_global{kind}").values()
         for module in modules:
             yield from getattr(module, kind).values()
+
+
+def hook_fault(hooks: Iterable[Any]) -> str | None:
+    for hook in hooks:
+        if not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS):
+            return f"the hook {getattr(hook, '__qualname__', type(hook).__name__)} may need its logits"
+    return None

@@ -35,12 +35,12 @@ class Kernels:
         """Returns False for a keyword that was added to the functions after this revision."""
         return keyword not in self._later
 
-    def _understood(self, options: dict[str, Any]) -> dict[str, Any]:
+    def understood(self, options: dict[str, Any]) -> dict[str, Any]:
         """Returns the options in a form that this revision takes, or raises `LoadError` with the one that it lacks."""
         return without_later_keywords(options, self._later, self._owner.revision) if self._later else options
 
     def _call(self, name: str, args: tuple[Any, ...], backend: str, options: dict[str, Any]) -> Any:
-        options = self._understood(options)
+        options = self.understood(options)
         if backend in ("auto", "triton"):
             backend = self._owner._checked_backend(backend, name, args, options)
         try:
@@ -165,8 +165,8 @@ class Loaded:
             low_rank_dtype=dtype if low_rank_dtype is None else low_rank_dtype,
         )
         tensors = {"use_support": model.use_support or None, "low_rank": model.low_rank or None}
-        self._kernels._understood(tensors)  # The rehearsal draws these itself, so they are only checked here.
-        options = self._kernels._understood(options)
+        self._kernels.understood(tensors)  # The rehearsal draws these itself, so they are only checked here.
+        options = self._kernels.understood(options)
         rehearsal = rehearsal_for(self._found.module, model, functions, differentiate, options)
         check_options(self._found.module, rehearsal)
         if self.backend == "triton":

@@ -1,7 +1,27 @@
 """`Logits`, the tensor that a patched head returns. Importing this package imports torch's compiler."""
 
-from .call import Head
-from .graph import is_checkpointed
-from .tensor import Logits, deferred_logits
+from .direct import is_deferred, is_plain_product, linear_function, token_scores
+from .graph import saved_tensor_hooks
+from .head import Head
+from .history import Forward, History
+from .layers import head_fault, operands_of_call
+from .operands import Operands, kept_gathered
+from .peft_heads import Layers
+from .tensor import Logits
 
-__all__ = ["Head", "Logits", "deferred_logits", "is_checkpointed"]
+__all__ = [
+    "Forward",
+    "Head",
+    "History",
+    "Layers",
+    "Logits",
+    "Operands",
+    "head_fault",
+    "is_deferred",
+    "is_plain_product",
+    "kept_gathered",
+    "linear_function",
+    "operands_of_call",
+    "saved_tensor_hooks",
+    "token_scores",
+]

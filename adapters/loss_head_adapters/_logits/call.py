@@ -3,43 +3,74 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._common.errors import LoadError
 from .._common.operands import Modes
-from .._patch import Patch
+from .._patching.patch import Patch
 from .deferred import Buffer, compute_all
+from .entries import Entries
+from .held import Held
+from .history import Forward, History
 from .operands import Operands
-from .passes import History, Passes
+from .passes import Passes
 from .reads import Read
 
 _DENSE_TOO = "the program needs dense logits as well as the kernels' scores"
+# For each thread, the calls and the passes that something still refers to. A result that waits has only its passes.
+_open = threading.local()
 
 
-class Head:
-    """What the calls of one head share. `allows_dense` is False under `logits="never"`."""
+def _open_in_this_thread(name: str) -> weakref.WeakSet[Any]:
+    return vars(_open).setdefault(name, weakref.WeakSet())
 
-    def __init__(self, patch: Patch, allows_dense: bool) -> None:
-        self.patch, self.allows_dense = patch, allows_dense
-        # Evaluation reads other things than training does, so calls with and without a gradient each have a history.
-        self.histories = {False: History(), True: History()}
-        self.open_passes: weakref.WeakSet[Passes] = weakref.WeakSet()
 
-    def finish_reads(self, learning: bool = True) -> None:
-        """Computes the reads that still wait, while the head has the values that they are about.
+def finish_reads(learning: bool = True) -> None:
+    """Computes the reads that still wait, while their head has the values that they are about.
 
-        Without `learning`, it runs no pass, since further reads of a call that learns may be yet to come.
-        """
-        for passes in [
-            passes for passes in self.open_passes if len(passes.buffers) and (learning or not passes.waiting)
-        ]:
+    Without `learning`, it runs no pass, since further reads of a call that learns may be yet to come.
+    """
+    for passes in list(_open_in_this_thread("passes")):
+        if len(passes.buffers) and (learning or not passes.waiting):
             with contextlib.suppress(LoadError):  # If it is too late, the use of such a result will say so.
                 passes.compute()
+
+
+def finish_kept_logits(history: History) -> None:
+    """Computes what the program has kept of a head's earlier calls, where that frees more than it takes."""
+    for call in list(_open_in_this_thread("calls")):
+        is_done = call.history is history and not (call.awaits_backward or call.forward.has_labels)
+        if is_done and (buffers := call.live_buffers()):
+            kind = call.modes.device.type
+            on_device = (buffer.form.rows.tokens.numel() for buffer in buffers if buffer.device.type == kind)
+            if 2 * sum(on_device) < buffers[0].form.rows.total:
+                call.compute_kept()
+
+
+@torch.compiler.disable
+def _before_optimizer_step(*_: Any) -> None:
+    """A program that takes its own loss may go on to read the logits after the step, so those keep the old head."""
+    finish_reads()
+    copies: dict[Any, Tensor] = {}
+    for call in list(_open_in_this_thread("calls")):
+        if call.forward.has_labels or not call.live_buffers():
+            continue
+        if not call.held.has_copies:
+            call.held.copy_parameters(copies)
+            call.passes.follow_held()
+        elif call.history.calls > call.number + 1:  # Otherwise each step whose logits are kept would keep a head.
+            call.compute_kept()
+
+
+_watch_optimizers = functools.cache(lambda: register_optimizer_step_pre_hook(_before_optimizer_step))
 
 
 class Gradients:
@@ -49,6 +80,7 @@ class Gradients:
         self.is_served = False  # A read will give its gradient to the kernels, past the logits.
         # Each entry has the number of the backward that it belongs to.
         self.of_reads: list[tuple[int, Read, Tensor]] = []
+        self.of_operands: list[tuple[int, tuple[Tensor | None, ...]]] = []
 
     def refuse(self, use: str) -> None:
         """Raises if the gradient of the logits, which `use` needs, is going to lack a served read's part."""
@@ -62,50 +94,70 @@ class Gradients:
 class Call:
     """It owns the buffers of the head's output, and of every tensor that has been made from that and still waits."""
 
-    def __init__(self, head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.head, self.device, self.name = head, hidden.device, object()
-        self.operands, modes = Operands(hidden, weight, bias), Modes.now(hidden.device)
-        self.dtype, self.learns = modes.autocast or hidden.dtype, modes.grad and any(self.operands.learn)
-        self._history = head.histories[self.learns]
-        self.passes = Passes(head.patch, self._history, self.operands, modes._replace(grad=self.learns))
-        head.open_passes.add(self.passes)
+    def __init__(
+        self, patch: Patch, history: History, forward: Forward, allows_dense: bool, operands: Operands
+    ) -> None:
+        self.patch, self.history, self.forward, self.allows_dense = patch, history, forward, allows_dense
+        self.held, self.modes, self.name = Held(operands), Modes.now(operands.hidden.device), object()
+        self.learns = self.modes.grad and any(self.held.learn)
+        self.passes = Passes(patch, history, self.held, self.modes._replace(grad=self.learns), forward)
         self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self.gradients = Gradients()
+        self.has_given_operands = False  # The kernels have been called directly, past `passes`.
+        self.number, self.awaits_backward = history.calls, self.learns
+        self.entries: list[Entries] = []
+        _watch_optimizers()
+        _open_in_this_thread("calls").add(self)
+        _open_in_this_thread("passes").add(self.passes)
+
+    def live_buffers(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer.step is not None and buffer.live_tensors()]
+
+    def compute_kept(self) -> None:
+        with contextlib.suppress(LoadError):  # If they cannot be computed now, their use will say so.
+            self.compute("keeping them past the head's next call")
 
     def compute(self, why: str) -> None:
-        """Computes the dense logits. `why` names the use that needs them."""
-        reason = f"{why} needs dense logits"
-        if not self.head.allows_dense:
+        """Computes the dense logits. `why` names the use that needs them, or is a sentence that starts with "the"."""
+        reason = why if why.startswith("the ") else f"{why} needs dense logits"
+        if not self.allows_dense:
             raise LoadError(f"{reason}, and logits='never' forbids them. Call the model inside `with patch.logits():`")
-        self.operands.start_check()()
-        self.head.patch._decline(self._history.given_up or reason)
-        if self.passes.answered or self.passes.waiting:
-            self._history.given_up = self._history.given_up or reason
+        self.held.start_check()()
+        self.patch.decline(self.history.given_up or reason, may_raise=self.forward.may_raise)
+        if self.passes.answered or self.passes.waiting or self.has_given_operands:
+            self.history.given_up = self.history.given_up or reason
+        if self.entries:
+            self.passes.compute()
+        entries = [(each, buffer) for each in self.entries if (buffer := each.unchanged_buffer()) is not None]
         compute_all(self.buffers)
+        for each, buffer in entries:
+            each.write_into(buffer)
 
     def served_gradients(self) -> list[Tensor | None]:
         """Runs the kernels' backward for the reads that this one has reached, and returns each operand's gradient."""
-        task, leaves = torch._C._current_graph_task_id(), self.passes.leaves
-        reached = [(read, gradient) for number, read, gradient in self.gradients.of_reads if number == task]
-        self.gradients.of_reads.clear()
-        self.passes.compute()
-        if not reached:
-            return [None] * len(leaves)
-        if torch.is_grad_enabled():
+        task, gradients = torch._C._current_graph_task_id(), self.gradients
+        reached = [(read, gradient) for number, read, gradient in gradients.of_reads if number == task]
+        parts = [part for number, part in gradients.of_operands if number == task]
+        gradients.of_reads.clear()
+        gradients.of_operands.clear()
+        self.awaits_backward = False
+        if self.passes.waiting or len(self.passes.buffers):
+            self.passes.compute()
+        if (reached or parts) and torch.is_grad_enabled():
             raise LoadError("the kernels have no second derivatives. Call the model inside `with patch.logits():`")
-        self.head.patch._served_gradient = True
-        self._history.entropy_learns |= any("entropy" in read.outputs for read, _ in reached)
-        values: list[Any] = [read.value for read, _ in reached]
-        upstream = [gradient.to(value.dtype) for value, (_, gradient) in zip(values, reached)]
-        wanted: list[Any] = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
-        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
-        found = iter(torch.autograd.grad(values, wanted, upstream, retain_graph=keeps_graph, allow_unused=True))
-        for read, _ in () if keeps_graph else reached:
-            read.value = read.value.detach()  # type: ignore[union-attr]  # Its graph would keep the operands.
-        return [next(found) if leaf is not None and leaf.requires_grad else None for leaf in leaves]
+        if reached:
+            parts.append(self.passes.backward(reached))
+        return [_sum_of(*terms) for terms in zip([None] * len(Operands._fields), *parts)]
 
     def note_both_gradients(self) -> None:
-        self._history.given_up = self._history.given_up or _DENSE_TOO
+        if self.history.given_up is None:
+            self.history.given_up = _DENSE_TOO
+            self.patch.decline(_DENSE_TOO, may_raise=self.forward.may_raise)
+
+
+def _sum_of(*terms: Tensor | None) -> Tensor | None:
+    given = [term for term in terms if term is not None]
+    return functools.reduce(torch.add, given) if given else None
 
 
 class HeadNode(torch.autograd.Function):
@@ -113,30 +165,58 @@ class HeadNode(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: Call, new_logits: Callable[[], Tensor]
+        ctx: Any, call: Call, new_logits: Callable[[], Tensor], hooked: Tensor | None, *operands: Any
     ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight)
+        ctx.save_for_backward(*operands)
         ctx.call, ctx.call_name = call, call.name
         return new_logits()
 
     @staticmethod
     def backward(ctx: Any, dense: Tensor | None) -> tuple[Tensor | None, ...]:
-        (hidden, weight), call = ctx.saved_tensors, ctx.call
+        operands, call = Operands(*ctx.saved_tensors), ctx.call
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.call  # The graph may outlive the step, and must not keep the operands.
         gradients = call.served_gradients()
-        if dense is None:
-            return *gradients, None, None
-        if any(gradient is not None for gradient in gradients):
-            call.note_both_gradients()
-        rows, states = dense.reshape(-1, len(weight)), hidden.reshape(-1, hidden.shape[-1])
-        products = (
-            lambda: (rows @ weight.to(rows.dtype)).view(hidden.shape),
-            lambda: rows.T @ states.to(rows.dtype),
-            lambda: rows.sum(0),
-        )
-        for place, product in enumerate(products):
-            if ctx.needs_input_grad[place]:
-                gradients[place] = product() if gradients[place] is None else gradients[place] + product()
-        return *gradients, None, None
+        if dense is not None:
+            if any(gradient is not None for gradient in gradients):
+                call.note_both_gradients()
+            gradients = list(map(_sum_of, gradients, _dense_gradients(dense, operands, ctx.needs_input_grad[3:])))
+        return None, None, None, *gradients
+
+
+def _dense_gradients(dense: Tensor, operands: Any, needed: tuple[bool, ...]) -> list[Tensor | None]:
+    rows = dense.reshape(-1, len(operands.weight))
+
+    def of_input(states: Tensor, weight: Tensor) -> Tensor:
+        return (rows @ weight.to(rows.dtype)).view(states.shape)
+
+    def of_weight(states: Tensor) -> Tensor:
+        return rows.T @ states.reshape(-1, states.shape[-1]).to(rows.dtype)
+
+    products = (
+        lambda: of_input(operands.hidden, operands.weight),
+        lambda: of_weight(operands.hidden),
+        lambda: rows.sum(0),
+        lambda: of_input(operands.low_hidden, operands.low_weight),
+        lambda: of_weight(operands.low_hidden),
+    )
+    return [product() if is_needed else None for product, is_needed in zip(products, needed)]
+
+
+class OperandsNode(torch.autograd.Function):
+    """Gives the head's operands to code that has its logits. Their gradient waits for the head's node to pass it on."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, call: Call) -> tuple[Tensor | None, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.gradients, ctx.call_name = call.gradients, None
+        operands = [None if tensor is None else tensor.detach() for tensor in call.held.tensors]
+        constants = (tensor for tensor, learns in zip(operands, call.held.learn) if not learns)
+        ctx.mark_non_differentiable(*(tensor for tensor in constants if tensor is not None))
+        return tuple(operands)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None]:
+        ctx.gradients.of_operands.append((torch._C._current_graph_task_id(), gradients))
+        return None, None

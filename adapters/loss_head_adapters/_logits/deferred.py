@@ -62,7 +62,6 @@ def viewed_as(values: Tensor, layout: Tensor) -> Tensor:
 class Owner(Protocol):
     """Computes all of its buffers at once, so a write to one of them cannot reach another that was copied from it."""
 
-    device: torch.device
     buffers: weakref.WeakSet[Buffer]
 
     def compute(self, why: str) -> None: ...
@@ -74,8 +73,8 @@ class Buffer:
     `form` and `gradients` are for `Logits`, which keeps there what the buffer holds and what its reads have left.
     """
 
-    def __init__(self, owner: Owner, step: Step, form: Any = None, gradients: Any = None) -> None:
-        self.device, self.layout, self.form, self.gradients = owner.device, step.layout, form, gradients
+    def __init__(self, owner: Owner, step: Step, device: torch.device, form: Any = None, gradients: Any = None) -> None:
+        self.device, self.layout, self.form, self.gradients = device, step.layout, form, gradients
         self.owner: Any = owner
         self.step: Step | None = step
         self.values: Tensor | None = None

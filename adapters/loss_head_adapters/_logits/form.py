@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._common.operands import DTYPES, transform_fault
+from .operands import Operands
 
 aten = torch.ops.aten
 LOGITS, LOGPROBS, PROBS = "logits", "logprobs", "probs"
@@ -41,6 +42,11 @@ class Transform:
         """The scale to give the kernels. It includes the softcap, because they divide by that before the tanh."""
         return self.scale if self.softcap is None else self.scale * self.softcap
 
+    def keywords(self, operands: Operands) -> dict[str, Any]:
+        """Returns the keywords, but for `temperature`, with which a linear function computes these logits."""
+        own = {"logit_scale": self.logit_scale, "softcap": self.softcap, "vocab_size": self.columns}
+        return operands.plus_bias(self.bias).keywords() | own
+
     def times(self, factor: float) -> Transform | None:
         name = "scale" if self.softcap is None else "softcap"
         return dataclasses.replace(self, **{name: getattr(self, name) * factor}).if_in_range()
@@ -53,6 +59,7 @@ class Rows(NamedTuple):
     """A tensor's rows, each of which runs over the vocabulary along the dimension `dim`.
 
     `tokens` has the tensor's shape without that dimension, and holds each row's place among the head's `total` tokens.
+    It is on the tensor's device, which under a `device_map` may not be the head's.
     """
 
     kind: str
@@ -67,15 +74,15 @@ class Rows(NamedTuple):
     def of(self, scores: Tensor) -> Tensor:
         """Returns these rows of a tensor that has one row for each of the head's tokens."""
         if self.start is None:
-            return scores[self.tokens]
+            return scores[self.tokens.to(scores.device)]
         return scores[self.start : self.start + self.tokens.numel()].view(self.tokens.shape + scores.shape[1:])
 
     def put(self, into: Tensor, values: Tensor) -> Tensor:
         """Writes a value for each of these rows, which must be distinct, into a tensor with one for each token."""
         if self.start is None:
-            into[self.tokens] = values
+            into[self.tokens.to(into.device)] = values.to(into.device)
         else:
-            self.of(into).copy_(values)
+            self.of(into).copy_(values.to(into.device))
         return into
 
     def is_same(self, other: Rows) -> bool:
@@ -106,6 +113,8 @@ class Form:
         if (shape, strides, offset) == (own.shape, own.stride(), 0):
             return self.rows
         pitch, transform = self.rows.transform.columns, self.rows.transform
+        if not view.numel() and shape[-1:] == (pitch,):  # A mask has picked no row.
+            return self.rows._replace(tokens=self.rows.tokens.new_empty(shape[:-1]), dim=len(shape) - 1, start=None)
         dims = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim] % pitch]
         if len(dims) != 1 or strides[dims[0]] != 1 or shape[dims[0]] > pitch or offset % pitch or not view.numel():
             return None
@@ -155,8 +164,9 @@ def _rule(*operations: Any) -> Callable[[Any], Any]:
 def _copy(rows: Rows, own: torch.dtype, *, dtype: Any = None, device: Any = None, **options: Any) -> Result | None:
     order = options.get("memory_format") or torch.preserve_format
     is_plain = order in (torch.preserve_format, torch.contiguous_format) and not options.get("pin_memory")
-    if not is_plain or (dtype or own) not in DTYPES or device not in (None, rows.tokens.device):
+    if not is_plain or (dtype or own) not in DTYPES or (device is not None and device.type == "meta"):
         return None
+    rows = rows if device is None else rows._replace(tokens=rows.tokens.to(device))
     return Result(rows, dtype or own, order == torch.contiguous_format)
 
 
@@ -228,7 +238,8 @@ def with_temperature(rows: Rows, divisor: Tensor) -> Transform | None:
     before, ones = rows.transform.temperature, rows.tokens.new_ones(rows.total, dtype=torch.float32)
     own = rows.of(ones) * (divisor.expand(shape).squeeze(rows.dim) if divisor.ndim else divisor).float()
     temperature = rows.put(ones, own)
-    return dataclasses.replace(rows.transform, temperature=temperature if before is None else temperature * before)
+    temperature = temperature if before is None else temperature * before.to(temperature.device)
+    return dataclasses.replace(rows.transform, temperature=temperature)
 
 
 @_rule(aten.add.Tensor)
@@ -242,7 +253,7 @@ def _add(rows: Rows, dtype: torch.dtype, bias: Any, *, alpha: float = 1) -> Resu
     if not bias.numel() == bias.shape[-1] == transform.columns:
         return None
     total = bias.flatten().float() / transform.scale
-    total = total if transform.bias is None else total + transform.bias[: len(total)]
+    total = total if transform.bias is None else total + transform.bias[: len(total)].to(total.device)
     return _transformed(rows, torch.promote_types(dtype, bias.dtype), dataclasses.replace(transform, bias=total))
 
 

@@ -51,14 +51,19 @@ def _is_unchanged(node: Any, name: object, seen: dict[Any, bool | None], depth: 
     return seen[node]
 
 
-def is_checkpointed() -> bool:
-    hooks = _autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+def saved_tensor_hooks() -> Any:
+    return _autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_checkpointed(outer: Any) -> bool:
+    """Returns whether a checkpoint has begun since the hooks were `outer`. Backward would rerun only its part."""
+    hooks = saved_tensor_hooks()
+    return hooks not in (None, outer) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def without_saved_tensor_hooks(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function` with all such hooks taken off. An offloader's would ask deferred logits for their memory."""
-    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensor_hooks()
     if hooks is None:
         return function(*args)
     _autograd._pop_saved_tensors_default_hooks()

@@ -43,7 +43,7 @@ class Pending(Deferred):
         dtype = {"dtype": kwargs["dtype"]} if kwargs.get("dtype") else {}
         layout = function(*tree_map_only(Tensor, _layout_of, args), **options, **dtype)
         passes = first._buffer.owner
-        result = Pending(Buffer(passes, Step(function, recorded(args), options, layout)), layout)
+        result = Pending(Buffer(passes, Step(function, recorded(args), options, layout), first.device), layout)
         # If no read waits any more, the program gets a plain tensor.
         return result._values_for("").clone() if joins_plain and not passes.waiting else result
 
@@ -85,7 +85,8 @@ def _result(call: Call, read: Read) -> Tensor:
         return read.value.detach().to(read.dtype, memory_format=torch.contiguous_format, copy=True)
     # Torch works out the shapes of results faster from small tensors on the CPU than from meta tensors.
     layout = torch.empty(read.shape, dtype=read.dtype, device="cpu")
-    return Pending(Buffer(call.passes, Step(functools.partial(_exact_value, read), (), {}, layout)), layout)
+    step = Step(functools.partial(_exact_value, read), (), {}, layout)
+    return Pending(Buffer(call.passes, step, read.rows.tokens.device), layout)
 
 
 def _exact_value(read: Read) -> Tensor:
@@ -93,9 +94,9 @@ def _exact_value(read: Read) -> Tensor:
     return read.value.detach().to(torch.float64 if read.dtype.is_floating_point else read.dtype, copy=True)
 
 
-def scores_of(logits: Tensor, call: Call, reads: list[Read], learns: bool) -> list[Tensor] | None:
+def scores_of(logits: Tensor, call: Call, reads: list[Read]) -> list[Tensor] | None:
     """Returns the reads' results, or None if the kernels would now cost more than dense logits."""
-    results = []
+    results, learns = [], logits.requires_grad and torch.is_grad_enabled()
     for read in reads:
         has_gradient = learns and read.dtype.is_floating_point
         read.learns = has_gradient and read.linear_gradient is None

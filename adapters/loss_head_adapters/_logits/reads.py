@@ -34,6 +34,7 @@ class Read:
     result: Callable[[Scores], Tensor]
     outputs: frozenset[str] = frozenset()  # It needs these scores, beside the labels' logprobs and the top k.
     labels: Tensor | None = None
+    ids: Tensor | None = None  # A read has these in the place of `labels` if it takes several entries of each row.
     top_k: int = 0
     # If the read is a cross entropy's sum or mean, these are its keywords for `linear_cross_entropy`.
     loss: dict[str, Any] | None = None
@@ -43,6 +44,10 @@ class Read:
     is_logit: bool = False
     learns: bool = False
     value: Tensor | None = None  # The result, with its graph, once the kernels have run.
+
+    @property
+    def has_targets(self) -> bool:
+        return self.labels is not None or self.ids is not None
 
     @property
     def is_smoothed(self) -> bool:
@@ -140,15 +145,21 @@ def _nll_loss(rows: Rows, dtype: torch.dtype, target: Any, **options: Any) -> li
 
 @_serves("gather")
 def _gather(rows: Rows, dtype: torch.dtype, dim: Any, index: Any) -> list[Read] | None:
-    shape = _shape(rows, 1)
-    if not (rows.kind in (LOGITS, LOGPROBS, PROBS) and _is_vocabulary(rows, dim) and _are_labels(rows, index, shape)):
+    fits = rows.kind in (LOGITS, LOGPROBS, PROBS) and _is_vocabulary(rows, dim) and isinstance(index, Tensor)
+    count = index.shape[rows.dim] if fits and index.ndim > rows.dim else 0
+    if not (0 < count <= _MOST_TOP_K and _are_labels(rows, index, shape := _shape(rows, count))):
         return None
 
     def result(scores: Scores) -> Tensor:
-        return _as_kind(rows, scores("logprobs")[..., None], scores)
+        logprobs = scores("logprobs")[..., None] if count == 1 else scores("id_logprobs")
+        return _as_kind(rows, logprobs, scores).movedim(-1, rows.dim)
 
-    labels = index.squeeze(rows.dim).clone()
-    return [Read(rows, shape, dtype, result, _normaliser(rows), labels, is_logit=rows.kind == LOGITS)]
+    read = Read(rows, shape, dtype, result, _normaliser(rows), is_logit=rows.kind == LOGITS)
+    if count == 1:
+        read.labels = index.squeeze(rows.dim).clone()
+    else:  # The kernels would take -1 for padding, where torch raises.
+        read.ids = index.masked_fill(index == -1, -2).movedim(rows.dim, -1)
+    return [read]
 
 
 @_serves("take_along_dim")

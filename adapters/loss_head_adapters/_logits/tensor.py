@@ -9,20 +9,29 @@ from __future__ import annotations
 
 import functools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
-from .call import Call, Head, HeadNode
+from .._common.operands import DTYPES
+from .call import Call, HeadNode, OperandsNode
 from .deferred import Buffer, Deferred, Step, View, aten, recorded, viewed_as
+from .entries import Entries
 from .form import LOGITS, RULES, Form, Result, Rows, Transform, with_temperature
 from .graph import is_checkpointed, is_sharders_hook, reaches_head_unchanged, without_saved_tensor_hooks
+from .operands import Operands
 from .pending import scores_of
 from .reads import READS
 
+_ADDS, _LOSSES = (torch.add, Tensor.add, Tensor.__add__), (functional.cross_entropy, functional.nll_loss)
+_OF_ENTRIES = ("gather", "take_along_dim", "max", "topk")
 _IN_PLACE = {aten.div_.Tensor: aten.div.Tensor, aten.mul_.Tensor: aten.mul.Tensor}
+# Functions that are not torch's, by name. Each handler takes the function, and then its arguments.
+HANDLERS: dict[str, Callable[..., Any]] = {}
 
 
 class Logits(Deferred):
@@ -33,6 +42,11 @@ class Logits(Deferred):
         """This is None once the values have been computed."""
         return self._buffer.owner
 
+    def made_real(self, why: str) -> Logits:
+        """Computes the dense logits, because of this use."""
+        self._values_for(why)
+        return self
+
     def _need_gradient(self, use: str) -> None:
         """Makes the gradient pass through the logits, where the program is going to look at it or to change it."""
         self._buffer.gradients.refuse(use)
@@ -40,6 +54,21 @@ class Logits(Deferred):
 
     def _rows(self) -> Rows | None:
         return None if self._buffer.step is None else self._buffer.form.rows_of(self._layout)
+
+    def _is_servable(self) -> bool:
+        """Returns whether a gradient may go past these logits, straight to the head. If not, it computes them."""
+        learns = self.requires_grad and torch.is_grad_enabled()
+        if learns and not reaches_head_unchanged(self, self._call.name):
+            self._call.compute("an autograd Function or a gradient of its own")
+        return self._buffer.step is not None
+
+    def _operands(self, rows: Rows) -> Operands:
+        """Returns the head's operands for these rows, in the graph that the logits are in. They must be servable."""
+        call, operands = self._call, self._call.held.tensors
+        call.has_given_operands = True
+        if self.requires_grad and torch.is_grad_enabled():
+            call.gradients.is_served, operands = True, Operands(*OperandsNode.apply(self, call))
+        return operands.of_tokens(rows.of)
 
     @classmethod
     def _record(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -56,22 +85,25 @@ class Logits(Deferred):
         if (layout := _layout_of(result, logits._layout)) is None:
             return None
         step = Step(function, recorded(args), kwargs, layout)
-        return Logits(Buffer(logits._call, step, Form(result.rows, layout), logits._buffer.gradients), layout)
+        device, form = result.rows.tokens.device, Form(result.rows, layout)
+        return Logits(Buffer(logits._call, step, device, form, logits._buffer.gradients), layout)
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
-            logits = args[0] if args else kwargs.get("input")
+            logits = args[0] if args else kwargs.get("input", kwargs.get("logits"))
             if function is torch.autograd.grad:
                 for wanted in (value for value in tree_leaves(args[1:2]) if isinstance(value, Logits)):
                     wanted._need_gradient("torch.autograd.grad")
             if name == "__get__" or not isinstance(logits, Logits):
                 return function(*args, **kwargs)
+            if (handler := HANDLERS.get(name)) is not None:
+                return without_saved_tensor_hooks(functools.partial(handler, function, *args, **kwargs))
             if name == "retain_grad" or (name == "register_hook" and not is_sharders_hook(*args[1:], **kwargs)):
                 logits._need_gradient(name)
-            elif logits._buffer.step is not None and is_checkpointed():
+            elif logits._buffer.step is not None and is_checkpointed(logits._call.forward.saved_tensor_hooks):
                 logits._call.compute("a checkpoint")  # Backward will repeat this code, and must find the same tensors.
             elif logits._buffer.step is not None:
                 return without_saved_tensor_hooks(_read_or_call, logits, function, args, kwargs)
@@ -79,18 +111,41 @@ class Logits(Deferred):
 
 
 def _read_or_call(logits: Logits, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (plan := READS.get(function)) is not None and (rows := logits._rows()) is not None and rows.tokens.numel():
+    plan = READS.get(function) if logits.numel() or function in _LOSSES else None
+    if plan is not None and (rows := logits._rows()) is not None:
         try:
             reads = plan(rows, logits.dtype, *args[1:], **{key: kwargs[key] for key in kwargs if key != "input"})
         except TypeError:  # The call has arguments that the plan does not know.
             reads = None
-        if reads is not None:
-            learns = logits.requires_grad and torch.is_grad_enabled() and reads[0].dtype.is_floating_point
-            if learns and not reaches_head_unchanged(logits, logits._call.name):
-                logits._call.compute("an autograd Function or a gradient of its own")
-            elif (scores := scores_of(logits, logits._call, reads, learns)) is not None:
+        if reads is not None and (not reads[0].dtype.is_floating_point or logits._is_servable()):
+            if logits._call.forward.is_running and function in _LOSSES:
+                reads[0].dtype = torch.float32  # The model's own loss is not rounded to 16 bits.
+            if (scores := scores_of(logits, logits._call, reads)) is not None:
+                if function.__name__ in _OF_ENTRIES and rows.are_distinct:
+                    logits._call.entries.append(Entries(logits._buffer, logits._layout, reads))
                 return scores[0] if len(scores) == 1 else getattr(torch.return_types, function.__name__)(scores)
+    if function in _ADDS and len(args) == 2 and not kwargs and (biased := _plus_learned_bias(*args)) is not None:
+        return biased
     return function(*args, **kwargs)
+
+
+def _plus_learned_bias(logits: Logits, bias: Any) -> Logits | None:
+    """Serves a bias that the model adds after the head, as ESM does, as the bias of a further call of that head."""
+    rows, call = logits._rows(), logits._call
+    if rows is None or not (type(bias) in (Tensor, nn.Parameter) and bias.requires_grad and call.forward.is_running):
+        return None
+    transform = rows.transform
+    is_linear = rows.kind == LOGITS and transform.softcap is None and transform.temperature is None
+    fits = 0 < bias.ndim <= logits.ndim == rows.dim + 1 and bias.numel() == bias.shape[-1] == transform.columns
+    if not (is_linear and fits and bias.dtype in DTYPES and bias.device == logits.device and logits._is_servable()):
+        return None
+    # The quotient is a copy, which stays whole if FSDP frees the bias.
+    operands = logits._operands(rows).plus_bias(transform.bias).plus_bias(bias.flatten().float() / transform.scale)
+    with call.modes._replace(grad=torch.is_grad_enabled()).restored():
+        biased: Any = deferred_logits(
+            Call(call.patch, call.history, call.forward, call.allows_dense, operands), operands
+        )
+    return (biased[..., : transform.columns] * transform.scale).to(logits.device, torch.result_type(logits, bias))
 
 
 def _as_operand(first: Logits, value: Any) -> Any:
@@ -144,16 +199,17 @@ def _replay_write(function: Any, layout: Tensor, before: Tensor, other: Any) -> 
     return after
 
 
-def deferred_logits(head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Logits:
-    """Returns what `functional.linear` would, and computes nothing."""
-    call = Call(head, hidden, weight, bias)
-    layout = torch.empty((*hidden.shape[:-1], len(weight)), dtype=call.dtype, device="meta")
+def deferred_logits(call: Call, operands: Operands, hooked: Tensor | None = None) -> Logits:
+    """Returns what the head would for this call of it, and computes nothing."""
+    (hidden, weight, *_), held, autocast = operands, call.held, call.modes.autocast
+    layout = torch.empty((*hidden.shape[:-1], len(weight)), dtype=autocast or hidden.dtype, device="meta")
     total = hidden.shape[:-1].numel()
     tokens = torch.arange(total, device=hidden.device).view(hidden.shape[:-1])
     form = Form(Rows(LOGITS, Transform(len(weight)), tokens, total, hidden.ndim - 1, True, 0), layout)
-    step = Step(_project, [call.dtype, *call.operands.tensors], {}, layout)
-    return HeadNode.apply(hidden, weight, bias, call, lambda: Logits(Buffer(call, step, form, call.gradients), layout))
+    step = Step(lambda: held.tensors.logits(autocast), (), {}, layout)
 
+    def new_logits() -> Logits:
+        return Logits(Buffer(call, step, hidden.device, form, call.gradients), layout)
 
-def _project(dtype: torch.dtype, *operands: Tensor | None) -> Tensor:
-    return nn.functional.linear(*(None if operand is None else operand.to(dtype) for operand in operands))  # type: ignore[arg-type]
+    # The call keeps the operands on their device, so an offloader's copy of them would free nothing.
+    return without_saved_tensor_hooks(HeadNode.apply, call, new_logits, hooked, *operands)

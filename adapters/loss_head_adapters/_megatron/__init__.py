@@ -1,5 +1,5 @@
 """Puts the kernels into Megatron-Core's models."""
 
-from .patch import active_patches, megatron_output_processor, patch_megatron, release_fault
+from .patch import MEGATRON, megatron_output_processor, patch_megatron
 
-__all__ = ["active_patches", "megatron_output_processor", "patch_megatron", "release_fault"]
+__all__ = ["MEGATRON", "megatron_output_processor", "patch_megatron"]

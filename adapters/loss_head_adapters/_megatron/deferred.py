@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .._common.errors import LoadError
-from .._compiling import eager_unless_fullgraph
-from .._patch import shadowed
-from .._seams import Seam, with_real_logits
+from .._patching.compiling import eager_unless_fullgraph
+from .._patching.replacing import shadowed
+from .._patching.seams import Seam, with_real_logits
 from .heads import FusedHead, losses, sequence_first
 from .rules import LANGUAGE_MODULE, is_megatrons
 
@@ -46,7 +46,7 @@ class DeferredLogits:
     def made_real(self, why: str) -> Tensor:
         """Declines the head's call, and returns the logits that it would have made."""
         if self.real_logits is None:
-            self.head.count.declined(why, warn=True)
+            self.head.patch.decline(why)
             logits = self.call_layer()[0]
             logits = logits if self.scale == 1 else logits * self.scale
             self.real_logits = logits.transpose(0, 1).contiguous() if self.is_transposed else logits
@@ -115,7 +115,7 @@ class DeferredHead:
         return DeferredLogits(self._head, layer, input_, weight, call_layer), None
 
     def _real_logits(self, why: str, theirs: _Function, /, *args: Any, **kwargs: Any) -> Any:
-        self._head.count.declined(why, warn=True)
+        self._head.patch.decline(why)
         return theirs(*args, **kwargs)
 
     def _loss(self, theirs: _Function, model: Any, labels: Tensor, logits: Any, return_argmax: bool = False) -> Any:

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .._common.old_gpus import SLOWER, has_old_gpus
-from .._compiling import CallCounter
-from .._patch import Patch
-from .._seams import Seam
+from .._patching.patch import Patch
+from .._patching.seams import Seam
 from .deferred import DeferredHead
 from .heads import OutputProcessor, refuse_faults
-from .idle import NO_LABELS, OWN_PROCESSOR, IdleCheck
+from .idle import NO_LABELS, OWN_PROCESSOR, Forwards
 from .rules import (
     has_fused_loss,
     is_deferred,
@@ -27,11 +26,9 @@ from .rules import (
 class FusedForward:
     """Replaces the method that calls a model's head, which `seam` names."""
 
-    def __init__(
-        self, seam: Seam, patch: Patch, count: CallCounter, check: IdleCheck, processor: OutputProcessor
-    ) -> None:
-        self._patch, self._count, self._check, self._processor = patch, count, check, processor
-        self._deferred = DeferredHead(processor._head)
+    def __init__(self, seam: Seam, patch: Patch, forwards: Forwards, processor: OutputProcessor) -> None:
+        self._patch, self._forwards, self._processor = patch, forwards, processor
+        self._deferred = DeferredHead(processor.head)
         method = getattr(*seam.owner_and_name())
         self._names, self._is_megatrons = tuple(inspect.signature(method).parameters)[1:], is_megatrons(method)
         self._has_hook = "output_processor" in self._names
@@ -41,21 +38,21 @@ class FusedForward:
             return theirs(model, *args, **kwargs)
         given = dict(zip(self._names, args), **kwargs)
         if is_deferred(model) or isinstance(given.get("output_processor"), OutputProcessor):
-            self._check.reached(model, None)  # The owner of that head counts the call.
+            self._forwards.reached(model, None)  # The owner of that head counts the call.
             return theirs(model, *args, **kwargs)
         if (why := _why_stock(given)) is not None:
-            self._check.reached(model, why)
+            self._forwards.reached(model, why)
             return theirs(model, *args, **kwargs)
         if (why := self._why_not_served(model)) is not None:
-            return self._check.run_stock(why, theirs, model, *args, **kwargs)
-        self._check.reached(model, None)
+            return self._forwards.run_stock(why, theirs, model, *args, **kwargs)
+        self._forwards.reached(model, None)
         # Megatron's hook does not cover the heads of multi-token prediction, and HybridModel has none before 0.21.
         if model.config.mtp_num_layers or not self._has_hook:
             refuse_faults(model.output_layer, model.compute_language_model_loss, model._scale_logits)
             if (why := self._why_not_deferred(model)) is None:
                 with self._deferred.on(model):
                     return theirs(model, *args, **kwargs)
-            self._count.declined(f"the heads of multi-token prediction make logits, because {why}", warn=True)
+            self._patch.decline(f"the heads of multi-token prediction make logits, because {why}")
         place = self._names.index("output_processor")
         if place < len(args):
             return theirs(model, *args[:place], self._processor, *args[place + 1 :], **kwargs)
@@ -66,9 +63,9 @@ class FusedForward:
         if not model.post_process or is_deferred(model):
             return theirs(model, *args, **kwargs)
         if (ordinary := _why_stock(dict(zip(self._names, args), **kwargs))) is not None:
-            self._check.reached(model, ordinary)
+            self._forwards.reached(model, ordinary)
             return theirs(model, *args, **kwargs)
-        return self._check.run_stock(why, theirs, model, *args, **kwargs)
+        return self._forwards.run_stock(why, theirs, model, *args, **kwargs)
 
     def _why_not_served(self, model: Any) -> str | None:
         """Returns why a forward that is meant for the fused head must make logits, or None."""

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compiling import CallCounter, eager_unless_fullgraph
 from .._loading.loaded import Loaded
-from .._patch import Patch, Stats, shadowed
+from .._patching.compiling import eager_unless_fullgraph
+from .._patching.patch import Patch, Stats
+from .._patching.replacing import shadowed
 from . import idle
 from .rules import head_faults, loss_faults, refuse, weight_faults
 
@@ -65,7 +66,7 @@ class FusedHead:
     """
 
     def __init__(self, patch: Patch, remedy: str, *, skip_ignored: bool, default_budget: float | None) -> None:
-        self._patch, self.count, self.remedy = patch, CallCounter(patch), remedy
+        self.patch, self.remedy = patch, remedy
         self._skip_ignored, self._default_budget = skip_ignored, default_budget
 
     def scores(
@@ -82,26 +83,26 @@ class FusedHead:
             return layer(hidden, weight=weight)[0]
 
     def _project(self, layer: Any, hidden: Tensor, weight: Any, labels: Tensor, options: dict[str, Any]) -> Any:
-        bias, buffer, budget = None if layer.skip_bias_add else layer.bias, None, self._patch._memory_budget
+        bias, buffer, budget = None if layer.skip_bias_add else layer.bias, None, self.patch.options.memory_budget
         refuse(weight_faults(layer, hidden, weight, bias), self.remedy)
         learns = weight.requires_grad and torch.is_grad_enabled()  # verl frees `main_grad` while it only evaluates.
         if layer.gradient_accumulation_fusion and learns and hasattr(weight, "main_grad"):
             buffer = weight.main_grad if weight.main_grad.dtype == torch.float32 else None
             weight = _AddedToMainGrad.apply(weight)
-        scores = self._patch.loaded.kernels.linear_logprobs(
-            *(hidden, weight, self.count.served(labels)),
+        return self.patch.run(
+            "linear_logprobs",
+            hidden,
+            weight,
+            labels=labels,
             bias=bias,
             ignore_index=IGNORED,
             memory_budget=self._default_budget if budget is None else budget,
-            grad_samples=self._patch._grad_samples,
             skip_ignored=self._skip_ignored,
             vocab_group=layer.tp_group,
             sequence_parallel=bool(layer.sequence_parallel),
             weight_grad=buffer,
             **options,
         )
-        self.count.await_gradient(scores.logprobs, scores.entropy, scores.id_logprobs)
-        return scores
 
 
 class OutputProcessor:
@@ -109,9 +110,9 @@ class OutputProcessor:
 
     def __init__(self, patch: Patch, skip_ignored: bool) -> None:
         self._patch, self._skip_ignored = patch, skip_ignored
-        self._head = FusedHead(patch, _WITHOUT_FUSION, skip_ignored=skip_ignored, default_budget=math.inf)
+        self.head = FusedHead(patch, _WITHOUT_FUSION, skip_ignored=skip_ignored, default_budget=math.inf)
         self._run = eager_unless_fullgraph(OutputProcessor._process)
-        idle.patches.add(patch)
+        idle.processors.add(patch)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_patch": self._patch, "_skip_ignored": self._skip_ignored}
@@ -149,5 +150,5 @@ class OutputProcessor:
         refuse_faults(output_layer, compute_language_model_loss, scale_logits)
         scale = config.mup_output_mult if config.use_mup else 1.0
         labels = sequence_first(labels)
-        scores = self._head.scores(output_layer, hidden_states, output_weight, labels, outputs=(), logit_scale=scale)
+        scores = self.head.scores(output_layer, hidden_states, output_weight, labels, outputs=(), logit_scale=scale)
         return losses(scores["logprobs"])

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._common.compiler import constant_result
 from .._common.errors import LoadError
 from .._common.operands import hooks_on_outputs, operand_fault
-from .._patch import module_of, stock
+from .._patching.replacing import module_of, stock
 
 LANGUAGE_MODULE = "megatron.core.models.common.language_module.language_module"
 # Hooks from these packages only gather and release parameters. They do not read the layer's output.

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 
-from .. import _megatron
-from .._patch import replace
+from .._megatron import MEGATRON, patch_megatron
+from .._patching.replacing import replace
 from .patcher import Patcher
-
-_fault = functools.cache(_megatron.release_fault)
 
 
 def hook_models(module: Any, patcher: Patcher) -> None:
@@ -19,7 +16,7 @@ def hook_models(module: Any, patcher: Patcher) -> None:
 
     def patched(theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            _patch(patcher)
+            patcher.ensure_library(MEGATRON, patch_megatron)
         return theirs(*args, **kwargs)
 
     if not hasattr(module, "LanguageModule"):
@@ -27,7 +24,3 @@ def hook_models(module: Any, patcher: Patcher) -> None:
         return
     for method in ("__init__", "_call_impl"):
         replace(module.LanguageModule, method, patched, lambda: True)
-
-
-def _patch(patcher: Patcher) -> None:
-    patcher.ensure_unless(_fault(), _megatron.patch_megatron, _megatron.active_patches())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import multiprocessing.util
 import os
 import sys
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 from .._common.errors import LoadError, warn_of_fallback
 from .._loading.load import SharedLoad
 from .._loading.loaded import Loaded
-from .._patch import Patch, Stats
+from .._patching.integration import Integration
+from .._patching.patch import Patch, Stats
 
 
 class _Record(NamedTuple):
@@ -34,6 +36,7 @@ class Patcher:
         self._ours: weakref.WeakSet[Patch] = weakref.WeakSet()
         self._records: dict[int, _Record] = {}
         self._refusals: list[str] = []
+        self.fault_of = functools.cache(Integration.fault)
         self._reporting_pid: int | None = None
 
     def ensure(self, adapter: Callable[..., Patch], present: Iterable[Patch], *args: Any, **keywords: Any) -> None:
@@ -41,7 +44,7 @@ class Patcher:
 
         A patch that the program has made takes the place of ours, because the program may have chosen other options.
         """
-        present = [patch for patch in present if patch._active]
+        present = [patch for patch in present if patch.is_active]
         if theirs := [patch for patch in present if patch not in self._ours]:
             for patch in present:
                 if patch in theirs:
@@ -54,10 +57,10 @@ class Patcher:
             self._ours.add(patch)
             self._count(patch, adapter.__name__)
 
-    def ensure_unless(self, fault: str | None, adapter: Callable[..., Patch], present: Iterable[Patch]) -> None:
-        """Patches a library that no other adapter can serve. `fault` says why this one refuses its release."""
-        if fault is None:
-            self.ensure(adapter, present)
+    def ensure_library(self, integration: Integration, adapter: Callable[..., Patch]) -> None:
+        """Patches a library that no other adapter can serve, or reports that this one refuses its release."""
+        if (fault := self.fault_of(integration)) is None:
+            self.ensure(adapter, integration.patches)
         else:
             self.refused(fault, has_substitute=False)
 
@@ -77,16 +80,16 @@ class Patcher:
             del self._records[id(patch.stats)]
 
     def _count(self, patch: Patch, name: str) -> None:
-        self._records[id(patch.stats)] = _Record(name, patch.loaded, patch.stats, patch._warned)
+        self._records[id(patch.stats)] = _Record(name, patch.loaded, patch.stats, patch.warned)
         self._report_at_exit()
 
     def _report_at_exit(self) -> None:
         if self._reporting_pid != os.getpid():
             self._reporting_pid = os.getpid()
             # Unlike `atexit`, this also runs in a rank that multiprocessing has forked, and only in this process.
-            multiprocessing.util.Finalize(None, self._report, exitpriority=0)
+            multiprocessing.util.Finalize(None, self.report, exitpriority=0)
 
-    def _report(self) -> None:
+    def report(self) -> None:
         rank = os.environ.get("RANK")
         line = f"loss-head{'' if rank is None else f' (rank {rank})'}: {self._summary()}\n"
         with contextlib.suppress(AttributeError, OSError, ValueError):  # The program may have closed the stream.

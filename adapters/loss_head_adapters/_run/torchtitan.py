@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-from .. import _torchtitan
-from .._patch import replace
+from .._patching.replacing import replace
+from .._torchtitan import TORCHTITAN, patch_torchtitan
 from .patcher import Patcher
-
-_fault = functools.cache(_torchtitan.release_fault)
 
 
 def hook_trainers(module: Any, patcher: Patcher) -> None:
@@ -20,15 +17,11 @@ def hook_trainers(module: Any, patcher: Patcher) -> None:
 
     def build(theirs: Any, /, *args: Any, **kwargs: Any) -> None:
         theirs(*args, **kwargs)
-        _patch(patcher)
+        patcher.ensure_library(TORCHTITAN, patch_torchtitan)
 
     def train(theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _patch(patcher)
+        patcher.ensure_library(TORCHTITAN, patch_torchtitan)
         return theirs(*args, **kwargs)
 
     replace(module.Trainer, "__init__", build, lambda: True)
     replace(module.Trainer, "train", train, lambda: True)
-
-
-def _patch(patcher: Patcher) -> None:
-    patcher.ensure_unless(_fault(), _torchtitan.patch_torchtitan, _torchtitan.active_patches())

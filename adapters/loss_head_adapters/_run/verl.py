@@ -10,14 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import _verl
-from .._patch import replace
+from .._patching.replacing import replace
+from .._verl import VERL, patch_verl
 from .patcher import Patcher
 from .startup.sitecustomize import _Finder
 
 MODULE = "loss_head_adapters.verl"
 _IMPORTED_BY_VERL = "VERL_USE_EXTERNAL_MODULES"
-_fault = functools.cache(_verl.release_fault)
 
 
 @functools.cache  # A worker may come here both through the command and through `MODULE`.
@@ -61,7 +60,7 @@ def _hook(patcher: Patcher, base: Any) -> None:
         # Ray kills its workers, so they never print the line at exit.
         if method not in reported and not _is_critic(engine) and importlib.import_module("ray").is_initialized():
             reported.add(method)
-            patcher._report()
+            patcher.report()
         return result
 
     try:
@@ -78,7 +77,7 @@ def _hook(patcher: Patcher, base: Any) -> None:
 def _patch(patcher: Patcher, engine: Any) -> None:
     if _is_critic(engine):
         return
-    patcher.ensure_unless(_fault(), _verl.patch_verl, _verl.active_patches())
+    patcher.ensure_library(VERL, patch_verl)
 
 
 def _is_critic(engine: Any) -> bool:

@@ -1,6 +1,5 @@
 """Puts the kernels into torchtitan's chunked loss. Its functions import torchtitan only when they are called."""
 
-from .patch import active_patches, patch_torchtitan
-from .releases import release_fault
+from .patch import TORCHTITAN, patch_torchtitan
 
-__all__ = ["active_patches", "patch_torchtitan", "release_fault"]
+__all__ = ["TORCHTITAN", "patch_torchtitan"]

@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from .._patch import Patch, shadowed, stock
-from .._seams import Seam, run_stock
-from .._transformers.fsdp_outputs import keep_fp32_outputs
+from .._patching.patch import Patch
+from .._patching.replacing import shadowed, stock
+from .._patching.seams import Seam, run_stock
 from .rules import LOSS, logit_transform, tp_group, why_stock
 
 
@@ -44,6 +44,7 @@ class Head:
             return run_stock(self.patch, why, call)
         # Multi-token prediction passes tuples, and the wrapper calls the head for each prediction in turn.
         each_labels = iter(labels if isinstance(labels, tuple) else [labels])
+        served = self.patch.stats.served
         try:
             with (
                 shadowed(wrapper, "num_chunks", 1),
@@ -52,7 +53,7 @@ class Head:
             ):
                 return call()
         except _UnknownArgumentError as error:  # No backward has run yet, so the call can start again.
-            why = str(error)
+            why, self.patch.stats.served = str(error), served
         return run_stock(self.patch, why, call)
 
     def _summed_loss(self, layer: Any, each_labels: Iterator[Tensor], hidden: Tensor) -> Tensor:
@@ -60,28 +61,26 @@ class Head:
         import spmd_types
         from torchtitan.components.loss import IGNORE_INDEX
 
-        keep_fp32_outputs()
         # The checker of SPMD types has no rules for the kernels.
         with spmd_types.no_typecheck():
-            loss = self.patch.loaded.kernels.linear_cross_entropy(
-                *(hidden, layer.weight, next(each_labels)),
+            loss = self.patch.run(
+                "linear_cross_entropy",
+                hidden,
+                layer.weight,
+                labels=next(each_labels),
                 bias=layer.bias,
                 reduction="sum",
                 ignore_index=IGNORE_INDEX,
-                memory_budget=self.patch._memory_budget,
-                grad_samples=self.patch._grad_samples,
                 skip_ignored=self._skip_ignored,
                 **logit_transform(layer),
                 **_vocab_split(layer),
             ).loss
-            self.patch._await_gradient(loss)
         if spmd_types.is_type_checking() and (group := tp_group()) is not None:
             spmd_types.assert_type(loss, {group: spmd_types.I})  # torchtitan declares the other axes afterwards.
         return loss
 
     def _already_summed(self, theirs: None, pred: Tensor, labels: Tensor, global_vocab_size: Any = None) -> Tensor:
         """Takes the place of `cross_entropy_loss`. Its `pred` is what `_summed_loss` has returned."""
-        self.patch._count_served()
         return pred
 
 

@@ -1,4 +1,4 @@
-"""Reports a torchtitan Trainer whose first step took no gradient from the kernels.
+"""Has the idle check look at the first step of a torchtitan Trainer.
 
 Later steps are not checked, because they may replay a CUDA graph, which runs none of our Python.
 """
@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from .._patch import Patch, SharedReplacements
-from .._seams import Seam
+from .._patching.idle import begin_step, check_step
+from .._patching.patch import Patch, SharedReplacements
+from .._patching.seams import Seam
 
-patches: list[Patch] = []
 _checked: weakref.WeakSet[Any] = weakref.WeakSet()
 _steps = SharedReplacements()
 
@@ -22,27 +22,21 @@ def watch(patch: Patch) -> None:
     """Checks the next step of every Trainer, and the first of each later one, until `patch` is undone."""
     from torchtitan.trainer import Trainer
 
-    patches.append(patch)
-    patch._cleanups.append(lambda: patches.remove(patch))
     _checked.clear()
-    _steps.join(patch, [(Trainer, "train_step", functools.partial(train_step, patches))])
+    _steps.join(patch, [(Trainer, "train_step", functools.partial(train_step, patch.stack))])
 
 
-def train_step(watched: list[Patch], theirs: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def train_step(stack: Collection[Patch], theirs: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Replaces `Trainer.train_step`."""
     if trainer in _checked:
         return theirs(trainer, *args, **kwargs)
-    declined_before = {patch: dict(patch.stats.declined) for patch in watched}
-    for patch in watched:
-        patch._served_gradient = False
+    begin_step(patches := list(stack))
     result = theirs(trainer, *args, **kwargs)
     _checked.add(trainer)
-    # A declined call has had its warning. An earlier pipeline stage has no head, and nor has a diffusion model.
-    is_quiet = any(patch._served_gradient or patch.stats.declined != declined_before.get(patch) for patch in watched)
     engine = getattr(trainer, "engine", trainer)  # In 0.3 the Trainer itself holds the model and the loss.
-    if watched and not is_quiet and any(getattr(part, "lm_head", None) is not None for part in engine.model_parts):
-        name, cause = type(trainer).__name__, _cause(engine.loss_fn)
-        watched[-1]._report_idle(f"loss-head did not serve the loss in the first step of {name}: {cause}")
+    # An earlier pipeline stage has no head, and nor has a diffusion model.
+    if any(getattr(part, "lm_head", None) is not None for part in engine.model_parts):
+        check_step(patches, f"the loss in the first step of {type(trainer).__name__}", lambda _: _cause(engine.loss_fn))
     return result
 
 

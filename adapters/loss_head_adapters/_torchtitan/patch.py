@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from .._common.errors import check_flags
-from .._patch import Patch, replace
+from .._patching.integration import Integration
+from .._patching.patch import Patch
+from .._patching.seams import Seam
 from . import idle
-from .head import Head
-from .releases import check_release
+from .head import SEAMS, Head
+
+
+def _seams() -> list[Seam]:
+    importlib.import_module("torchtitan.trainer")  # This fails beside a torch that does not suit the release.
+    return [*SEAMS, *idle.SEAMS]
+
+
+TORCHTITAN = Integration("torchtitan", "torchtitan", "torchtitan", "patch_torchtitan", "0.3 and 0.4", _seams)
 
 
 def patch_torchtitan(
@@ -35,9 +45,8 @@ def patch_torchtitan(
     )
     from torchtitan.components.loss import ChunkedLossWrapper
 
-    patch = head.patch
-    patch._cleanups.append(replace(ChunkedLossWrapper, "__call__", head.call, lambda: patch._active))
-    return patch
+    head.patch.replace(ChunkedLossWrapper, "__call__", head.call)
+    return head.patch
 
 
 def new_head(
@@ -50,12 +59,6 @@ def new_head(
 ) -> Head:
     """Loads the kernels and starts the idle check, but changes no loss. It takes `patch_torchtitan`'s arguments."""
     check_flags(skip_ignored=skip_ignored)
-    check_release()
-    patch = Patch(repo_id, memory_budget, load_options, grad_samples)
+    patch = TORCHTITAN.new_patch(repo_id, memory_budget, load_options, grad_samples)
     idle.watch(patch)
     return Head(patch, skip_ignored)
-
-
-def active_patches() -> list[Patch]:
-    """Returns the handles of `patch_torchtitan` and of the override that are not undone."""
-    return list(idle.patches)

@@ -8,9 +8,8 @@ from typing import Any
 from torch import nn
 
 from .._common.errors import LoadError
-from .._common.operands import hooks_on_outputs, operand_fault, transform_fault
-from .._patch import module_of
-from .._transformers.head_module import hook_fault
+from .._common.operands import hook_fault, hooks_on_outputs, operand_fault, transform_fault
+from .._patching.replacing import module_of
 
 LOSS = "torchtitan.components.loss"
 _CROSS_ENTROPY = f"{LOSS}.cross_entropy_loss"

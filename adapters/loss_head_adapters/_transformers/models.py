@@ -1,4 +1,4 @@
-"""Finds the language model inside its wrappers, and the modules on the way down to one of its own."""
+"""Finds the language model inside its wrappers, and the wrappers around it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def language_model(model: Any) -> Any:
         return [module] if is_model else [inner for child in module.children() for inner in outermost(child)]
 
     candidates = outermost(model) if isinstance(model, nn.Module) else []
-    return next((candidate for candidate in candidates if candidate.get_output_embeddings() is not None), None)
+    found = next((candidate for candidate in candidates if candidate.get_output_embeddings() is not None), None)
+    # A model that generates, such as BLIP, may leave its head and its labels to a decoder that is nested in it.
+    nested = (child for outer in candidates if outer.can_generate() for child in outer.children())
+    return found or next(filter(None, map(language_model, nested)), None)
 
 
 def checked_language_model(model: Any) -> Any:
@@ -34,13 +37,10 @@ def checked_language_model(model: Any) -> Any:
     return found
 
 
-def path_to(model: nn.Module, inner: Any) -> tuple[list[nn.Module], str]:
-    """Returns the modules from `model` down to the parent of `inner`, and its name in that parent."""
-    for name, child in model._modules.items():  # Most heads are children, which saves a walk through the decoder.
-        if child is inner and child is not None:
-            return [model], name
+def path_to(model: nn.Module, inner: nn.Module) -> list[nn.Module]:
+    """Returns the modules from `model` down to the parent of `inner`."""
     for path, module in model.named_modules() if inner is not model else ():
         if module is inner:
             parts = path.split(".")
-            return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))], parts[-1]
-    return [], ""
+            return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
+    return []

@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .._common.operands import DTYPES
 from .._loading.load import load
-from .._patch import Patch
+from .._patching.patch import Patch
+from .._patching.wrapping import patches_of
 from .models import checked_language_model, path_to
 from .next_tokens import check_causal, next_tokens
-from .wrapping import patches_of
 
 _LOAD_OPTIONS = tuple(inspect.signature(load).parameters)
 _MODELS_OWN = "hidden", "weight", "bias", "low_rank", "logit_scale", "softcap"
@@ -42,19 +43,18 @@ def score(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
     _check_names(options, patch)
 
     # We import these late because they import torch's compiler, which takes seconds.
-    from .lazy_logits import real
-    from .stand_in_kernels import is_stand_in, logprobs
-    from .stand_ins import stand_in_logits
+    from .._logits import Head, is_deferred, linear_function
+    from .forward import deferring
 
     inputs = {name: value for name, value in batch.items() if name != "labels"}
     if "use_cache" in _parameters(inner.forward):
         inputs.setdefault("use_cache", False)
-    with stand_in_logits(model, patch):
+    with deferring(model, Head(patch)):
         outputs = model(**inputs)
-    logits = _before_each(labels, outputs["logits"] if isinstance(outputs, Mapping) else outputs[0], model, inner)
-    if is_stand_in(logits):
-        return logprobs(logits, labels, **options)
-    return _from_logits(real(logits), labels, options, patch)
+        logits = _before_each(labels, outputs["logits"] if isinstance(outputs, Mapping) else outputs[0], model, inner)
+        if is_deferred(logits):
+            return linear_function("linear_logprobs", logits, labels, **options)
+        return _from_logits(logits, labels, options, patch)
 
 
 def _patch_for(model: Any, load_options: dict[str, Any]) -> Patch:
@@ -63,7 +63,7 @@ def _patch_for(model: Any, load_options: dict[str, Any]) -> Patch:
     key = repr([sorted(load_options.items()), os.environ.get("LOSS_HEAD_REPO"), os.environ.get("LOSS_HEAD_SNAPSHOT")])
     if key not in _loaded:
         _loaded[key] = Patch(load_options.pop("repo_id", None), None, load_options)
-    _loaded[key]._warned.clear()  # Models share this patch, and each must warn. Python's filter drops the repeats.
+    _loaded[key].warned.clear()  # Models share this patch, and each must warn. Python's filter drops the repeats.
     return _loaded[key]
 
 
@@ -77,7 +77,7 @@ def _check_names(options: dict[str, Any], patch: Patch) -> None:
         return
     kernels = patch.loaded.kernels
     taken = _parameters(kernels._module.linear_logprobs)
-    for name in kernels._understood(options):
+    for name in kernels.understood(options):
         if name in _MODELS_OWN or name == "labels":
             raise TypeError(f"score takes {name} from the {'batch' if name == 'labels' else 'model'}, not as an option")
         if name not in taken:
@@ -89,20 +89,19 @@ def _before_each(labels: Tensor, logits: Any, model: nn.Module, inner: nn.Module
     rows, length = len(labels), labels.shape[1] + 1
     if logits.ndim == 3 and logits.shape[0] == rows:
         extra = logits.shape[1] - length
-        if extra == 0 or (extra > 0 and any(hasattr(outer, "prompt_encoder") for outer in path_to(model, inner)[0])):
+        if extra == 0 or (extra > 0 and any(hasattr(outer, "prompt_encoder") for outer in path_to(model, inner))):
             return logits[:, extra:-1]
     raise ValueError(f"the model's logits are {list(logits.shape)}, but the batch's tokens are {[rows, length]}")
 
 
 def _from_logits(logits: Tensor, labels: Tensor, options: dict[str, Any], patch: Patch) -> Any:
     """Scores the logits of a model that was declined. The options that only plan the projection have no use here."""
-    from .stand_in_kernels import moved
-
     kernels = patch.loaded.kernels
     if options.get("weight_grad") is not None:
         raise ValueError("weight_grad needs a head that the kernels serve, and this one keeps its stock path")
     taken = _parameters(kernels._module.token_logprobs)
-    options = {name: moved(value, logits.device) for name, value in options.items() if name in taken}
+    options = {name: value for name, value in options.items() if name in taken}
+    options = tree_map_only(Tensor, lambda tensor: tensor.to(logits.device), options)
     return kernels.token_logprobs(
         logits if logits.dtype in DTYPES else logits.float(), labels.to(logits.device), **options
     )

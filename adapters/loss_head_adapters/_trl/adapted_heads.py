@@ -16,13 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from .._common.errors import LoadError
-from .._idle import is_from_trl
-from .._patch import Patch
-from .._transformers.head_module import Declined, HeadModule
-from .._transformers.head_operands import Operands
+from .._logits import Operands, head_fault, operands_of_call
+from .._patching.patch import Patch
+from .._patching.replacing import replace
+from .._transformers.idle import is_from_trl
 from .._transformers.models import language_model
 
 _patches: weakref.WeakSet[Patch] = weakref.WeakSet()  # Any of these serves an adapted head while it is active.
+_untrained: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Backward has not reached these heads in this run.
 _UNPATCHED = (
     "this model has a PEFT adapter on its head, which TRL's own head would drop, and patch_trl has been undone. "
     "Call patch_trl again, or merge the adapter"
@@ -50,12 +51,11 @@ class AdaptedWeight:
 
     def operands(self, hidden: Tensor, patch: Patch) -> Operands:
         """Calls the head. Raises if the kernels cannot serve it, because TRL cannot include the adapter."""
-        head = HeadModule(self.head, patch)
-        if head.fault is not None:
-            raise refusal(head.fault)
-        if isinstance(operands := head.operands(hidden), Declined):
-            raise refusal(operands.why)
-        return operands
+        if (fault := head_fault(self.head)) is not None:
+            raise refusal(fault)
+        if isinstance(found := operands_of_call(self.head, hidden, patch.loaded), str):
+            raise refusal(found)
+        return found
 
 
 class _PlainLooking:
@@ -66,7 +66,7 @@ class _PlainLooking:
 
     @property
     def weight(self) -> AdaptedWeight:
-        if not any(patch._active for patch in _patches):
+        if not any(patch.is_active for patch in _patches):
             raise LoadError(_UNPATCHED)
         return AdaptedWeight(self._head)
 
@@ -100,6 +100,35 @@ def adopting_at_start(theirs: Callable[..., Any], trainer: Any, /, *args: Any, *
     return theirs(trainer, *args, **kwargs)
 
 
+def watching_the_adapter(theirs: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps training, to learn whether backward reaches an adapter on the head. `check_adapter` asks for that."""
+    inner = language_model(trainer.model) if is_from_trl(trainer) else None
+    head = None if inner is None else inner.get_output_embeddings()
+    if head is None or not _is_adapted(head) or not any(each.requires_grad for each in head.parameters()):
+        return theirs(trainer, *args, **kwargs)
+
+    @torch.compiler.disable
+    def watch(module: nn.Module, inputs: Any, output: Tensor) -> None:
+        if output.grad_fn is not None and head in _untrained:
+            output.grad_fn.register_prehook(lambda _: _untrained.discard(head))
+
+    _untrained.add(head)
+    try:
+        with head.register_forward_hook(watch):
+            return theirs(trainer, *args, **kwargs)
+    finally:
+        _untrained.discard(head)
+
+
+def check_adapter(trainer: Any) -> None:
+    """Raises after a step whose loss has read the head's weight and dropped the adapter, as stock TRL would have."""
+    if any(head in _untrained for head in trainer.model.modules()):
+        raise LoadError(
+            f"the adapter on the head gets no gradient, because {type(trainer).__name__} does not call the head. "
+            "Call it in place of reading its weight, or take the adapter off the head"
+        )
+
+
 def _adopt(model: Any) -> None:
     inner = language_model(model)
     if inner is not None and _is_adapted(inner.get_output_embeddings()):
@@ -116,10 +145,9 @@ def get_output_embeddings(model: Any) -> Any:
     if not caller.f_globals.get("__name__", "").startswith("trl.trainer.") or not _is_adapted(head):
         return head
     if caller.f_code.co_name == "__init__":  # This is TRL's check, which we lift only for a head that we serve.
-        patch = next((patch for patch in _patches if patch._active), None)
-        if patch is None:
+        if not any(patch.is_active for patch in _patches):
             return head
-        if (fault := HeadModule(head, patch).fault) is not None:
+        if (fault := head_fault(head)) is not None:
             raise refusal(fault)
     return _PlainLooking(head)
 
@@ -131,7 +159,7 @@ def _is_adapted(head: Any) -> bool:
 
 def _caller() -> FrameType:
     """Returns the frame that has called this file, past the wrappers of `replace` and of torch's compiler."""
-    frame, skipped = inspect.currentframe(), (__name__, Patch.__module__, "torch._dynamo.")
+    frame, skipped = inspect.currentframe(), (__name__, replace.__module__, "torch._dynamo.")
     assert frame is not None
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(skipped):
         frame = frame.f_back

@@ -14,12 +14,12 @@ from torch.compiler import is_compiling
 
 from .._common.old_gpus import SLOWER, has_old_gpus
 from .._common.operands import Modes, operand_fault, transform_fault
-from .._compiling import CallCounter, needs_whole_graph
-from .._patch import Patch
-from .._transformers.head_operands import Operands, kept_gathered
+from .._logits import Logits, Operands, kept_gathered
+from .._patching.compiling import needs_whole_graph
+from .._patching.patch import Patch
 from .adapted_heads import AdaptedWeight, refusal
+from .logit_calls import IGNORED
 from .one_pass import scores_in_one_pass
-from .token_scores import IGNORED
 
 _Stock = Callable[..., Any]
 _OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -38,7 +38,6 @@ _is_declined = contextvars.ContextVar("is_declined", default=False)
 class Heads:
     def __init__(self, patch: Patch) -> None:
         self._patch, self._kernels, self._gather = patch, patch.loaded.kernels, _gathering_context()
-        self._count = CallCounter(patch)
         self._trl_kernels = sys.modules.get("trl.kernels.chunked_logprob")  # TRL has no Triton head before 1.15.
 
     def run_stock(self, why: str, theirs: _Stock, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +45,7 @@ class Heads:
         if any(isinstance(value, AdaptedWeight) for value in (*args, *kwargs.values())):
             raise refusal(why)
         if not _is_inside_declined_call():
-            self._count.declined(why, warn=True)
+            self._patch.decline(why)
         return _call_with(_is_declined, True, theirs, *args, **kwargs)
 
     def sft_loss(self, theirs: _Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +67,7 @@ class Heads:
         """Wraps `_supports_trl_loss_kernel`, to count the logits that TRL never hands to a kernel."""
         is_supported = theirs(*args, **kwargs)
         if not is_supported:
-            self._count.declined(_NO_KERNEL, warn=False)
+            self._patch.decline(_NO_KERNEL, warn=False)
         return is_supported
 
     def logprobs(
@@ -97,25 +96,29 @@ class Heads:
             )
         head = self._whole_head(hidden, weight, bias)
         common = self._options(temperature, softcap, logit_scale)
-        common.update(grad_samples=self._patch._grad_samples, vocab_size=vocab_size)
-        common.update(labels=self._count.served(targets), skip_ignored=False)  # TRL has dropped the ignored rows.
+        common.update(labels=targets, vocab_size=vocab_size, skip_ignored=False)  # TRL has dropped the ignored rows.
         # "auto" adds nothing to the kernels' default in a graph or without a gradient, and ours is larger.
-        is_fixed = is_compiling() or not torch.is_grad_enabled()
-        if common["memory_budget"] is None or (common["memory_budget"] == "auto" and is_fixed):
+        is_fixed, budget = is_compiling() or not torch.is_grad_enabled(), self._patch.options.memory_budget
+        if budget is None or (budget == "auto" and is_fixed):
             common["memory_budget"] = _budget_without_head_gradient(*head[:3])
         plain = support_ids is None and score_ids is None and _ONE_PASS_OUTPUTS.issuperset(outputs)
         # One pass compares the upstream gradient on the host, which a graph cannot do.
         if plain and not is_compiling() and _summed.get() and torch.is_grad_enabled():
-            scores = scores_in_one_pass(self._kernels, head, common)
+            scores = scores_in_one_pass(self._patch, head, common)
         else:
             names = [name for name in _OUTPUTS if name in outputs]
             if not is_compiling() and _entropy_bonus.get():
                 common["differentiate"] = ("entropy",)
-            scores = self._kernels.linear_logprobs(
-                *head[:2], **head.keywords(), outputs=names, support=support_ids, ids=score_ids, **common
+            scores = self._patch.run(
+                "linear_logprobs",
+                *head[:2],
+                **head.keywords(),
+                outputs=names,
+                support=support_ids,
+                ids=score_ids,
+                **common,
             )
         logprobs, id_logprobs = scores.logprobs, scores.id_logprobs
-        self._count.await_gradient(logprobs, id_logprobs, scores.entropy)
         # TRL multiplies the scores outside the support by zero, which would turn -inf into NaN.
         if support_ids is not None:
             logprobs, id_logprobs = (
@@ -151,14 +154,15 @@ class Heads:
         head = head._replace(hidden=head.hidden.to(head.weight.device))  # Later releases of TRL do this themselves.
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(head.hidden.device)
-        result = self._kernels.linear_cross_entropy(
-            *(head.hidden, head.weight, self._count.served(shift_labels.to(head.hidden.device))),
+        result = self._patch.run(
+            "linear_cross_entropy",
+            head.hidden,
+            head.weight,
+            labels=shift_labels.to(head.hidden.device),
             **head.keywords(),
             num_items_in_batch=num_items_in_batch,
-            grad_samples=self._patch._grad_samples,
             **self._options(1.0, softcap, logit_scale),
         )
-        self._count.await_gradient(result.loss)
         scores = result.per_token
         results = result.loss, scores.is_top1.sum().float(), scores.entropy.sum(), result.num_tokens
         return tuple(value.to(hidden.device) for value in results)
@@ -166,11 +170,10 @@ class Heads:
     def from_logits(
         self, theirs: _Stock, logits: Tensor, index: Tensor, temperature: float = 1.0, row_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        if self._declines([logits], [temperature]):
+        if not isinstance(logits, Logits) and self._declines([logits], [temperature]):
             return theirs(logits, index, temperature, row_mask)
         labels = index if row_mask is None else index.masked_fill(row_mask == 0, IGNORED)
-        labels = self._count.served(labels, is_head=False)
-        scores = self._kernels.token_logprobs(logits, labels, temperature=temperature)
+        scores = self._patch.run("token_logprobs", logits, labels=labels, temperature=temperature, is_head=False)
         return scores.logprobs, scores.entropy
 
     def divergence(
@@ -243,20 +246,17 @@ class Heads:
         options |= self._options(temperature, softcap, scale)
         options |= {"teacher_logit_scale": teacher_scale, "teacher_softcap": teacher_softcap}
         options |= {**student.keywords(), "teacher_bias": teacher.bias}
-        result = self._kernels.linear_jsd(*student[:2], *teacher[:2], mask=self._count.served(mask), **options)
-        self._count.await_gradient(result.loss)
-        return result
+        return self._patch.run("linear_jsd", *student[:2], *teacher[:2], mask=mask, **options)
 
     def _options(self, temperature: float, softcap: float | None, scale: float) -> dict[str, Any]:
-        budget = self._patch._memory_budget
-        return {"temperature": temperature, "softcap": softcap, "logit_scale": scale, "memory_budget": budget}
+        return {"temperature": temperature, "softcap": softcap, "logit_scale": scale}
 
     def _declines(self, tensors: list[Any], numbers: list[Any]) -> bool:
         if _is_inside_declined_call():
             return True
         fault = _fault(tensors, numbers) or (SLOWER if self._is_slower(tensors) else None)
         if fault is not None:
-            self._count.declined(fault, warn=True)
+            self._patch.decline(fault)
         return fault is not None
 
     def _is_slower(self, tensors: list[Any]) -> bool:

@@ -9,17 +9,15 @@ from typing import Any
 
 from transformers import Trainer
 
-from .. import _idle
-from .._compiling import eager_unless_fullgraph
-from .._patch import Patch, replace
-from .._seams import Seam, first_difference
-from .._transformers.fsdp_outputs import with_fp32_outputs
-from .._transformers.patch import ModelPatch, _wanting_logits
+from .._patching.compiling import eager_unless_fullgraph
+from .._patching.patch import Patch
+from .._patching.seams import first_difference, with_real_logits
+from .._transformers import idle
 from .._transformers.trainer import wrap_steps
-from .adapted_heads import adopting, adopting_at_start
+from .adapted_heads import adopting, adopting_at_start, check_adapter, watching_the_adapter
 from .heads import Heads
 from .releases import Release
-from .trainers import SFT, LogitReader, on_real_logits
+from .trainers import SFT, LogitReader, ModelHeads
 
 _LINEAR_HEADS = (Heads.logprobs, Heads.chunked_loss, Heads.divergence, Heads.divergence_loss)
 
@@ -29,20 +27,16 @@ def install(patch: Patch, release: Release) -> None:
     for seam in release.head_seams:
         if seam.ours is not None:
             ours = seam.fitted(MethodType(seam.ours, heads), heads.run_stock)
-            _put_in(
-                patch, seam, eager_unless_fullgraph(with_fp32_outputs(ours)) if seam.ours in _LINEAR_HEADS else ours
-            )
+            patch.replace(*seam.owner_and_name(), eager_unless_fullgraph(ours) if seam.ours in _LINEAR_HEADS else ours)
     for seam in release.head_checks():
-        _put_in(patch, seam, adopting(patch))
+        patch.replace(*seam.owner_and_name(), adopting(patch))
     for method in ("train", "evaluation_loop") if release.head_users else ():
-        patch._cleanups.append(replace(Trainer, method, adopting_at_start, lambda: patch._active))
+        patch.replace(Trainer, method, adopting_at_start)
+    if release.head_users:
+        patch.replace(Trainer, "train", watching_the_adapter)
     _serve_once_imported(patch, list(release.logit_readers))
-    wrap_steps(patch, ModelPatch.logits, _wanting_logits)  # They tell us when an evaluation needs logits.
-    _idle.watch(patch, functools.partial(_idle_cause, release))
-
-
-def _put_in(patch: Patch, seam: Seam, ours: Callable[..., Any]) -> None:
-    patch._cleanups.append(replace(*seam.owner_and_name(), ours, lambda: patch._active))
+    wrap_steps(patch)
+    idle.watch(patch, functools.partial(_idle_cause, release))
 
 
 def _serve_once_imported(patch: Patch, waiting: list[LogitReader]) -> None:
@@ -51,26 +45,28 @@ def _serve_once_imported(patch: Patch, waiting: list[LogitReader]) -> None:
     We do not import them ourselves, because TRL warns of its experimental trainers and some need further packages.
     """
 
+    heads = ModelHeads(patch)
+
     def serve() -> None:
         for reader in list(waiting):
             if seams := reader.seams():
                 waiting.remove(reader)
                 for seam in () if first_difference(seams) else seams:  # The idle check reports a difference.
-                    assert seam.ours is not None
-                    _put_in(patch, seam, seam.fitted(functools.partial(seam.ours, patch), on_real_logits))
+                    seam.install(patch, heads, with_real_logits)
 
     def build(theirs: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         theirs(*args, **kwargs)
         serve()
 
     serve()
-    patch._cleanups.append(replace(Trainer, "__init__", build, lambda: patch._active))
+    patch.replace(Trainer, "__init__", build)
 
 
 def _idle_cause(release: Release, patch: Patch, trainer: Any) -> str:
-    if cause := _idle.option_cause(trainer):
-        return cause
-    if not _idle.is_from_trl(trainer):
+    check_adapter(trainer)
+    if idle.is_from_trl(trainer) and (option := _option_for_logits(trainer)):
+        return f"{option} makes it compute the loss from full logits. Leave that out, and patch_trl can serve it"
+    if not idle.is_from_trl(trainer):
         return "patch_trl serves only TRL's trainers. Use patch_transformers(model)"
     bases = {base.__name__ for base in type(trainer).__mro__}
     if SFT in release.logit_readers and "SFTTrainer" in bases and trainer.args.use_liger_kernel:
@@ -81,5 +77,11 @@ def _idle_cause(release: Release, patch: Patch, trainer: Any) -> str:
     *names, last = release.trainer_names
     return (
         f"it computes the loss from full logits. In TRL {release.version}, patch_trl serves TRL's losses in the "
-        f"{', '.join(names)} and {last} trainers, and patch_transformers(model) serves a model's own loss"
+        f"{', '.join(names)} and {last} trainers, and patch_transformers(model) serves a loss from logits"
     )
+
+
+def _option_for_logits(trainer: Any) -> str | None:
+    if callable(getattr(trainer, "compute_loss_func", None)):  # TRL also stores a string there, as a flag.
+        return "compute_loss_func"
+    return None if getattr(trainer, "label_smoother", None) is None else "label_smoothing_factor"

@@ -10,18 +10,19 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._common.operands import Modes
-from .._loading.loaded import Kernels
-from .._transformers.head_operands import Operands
+from .._logits import Operands
+from .._patching.patch import Patch
 
 
-def scores_in_one_pass(kernels: Kernels, head: Operands, options: dict[str, Any]) -> Any:
+def scores_in_one_pass(patch: Patch, head: Operands, options: dict[str, Any]) -> Any:
     """Returns `logprobs`, `entropy` and `is_top1`. Backward syncs once, to check that all tokens weigh the same."""
-    result = kernels.linear_cross_entropy(head.hidden, head.weight, **head.keywords(), reduction="sum", **options)
+    result = patch.run("linear_cross_entropy", head.hidden, head.weight, **head.keywords(), reduction="sum", **options)
     modes = Modes.now(head.hidden.device)
 
     def score_again(head: Operands) -> Any:
         with modes.restored():
-            return kernels.linear_logprobs(head.hidden, head.weight, **head.keywords(), **options)
+            keywords = patch.options._asdict() | head.keywords() | options
+            return patch.loaded.kernels.linear_logprobs(head.hidden, head.weight, **keywords)
 
     logprobs, entropy = _Summed.apply(result.loss, result.per_token, score_again, *head)
     return dataclasses.replace(result.per_token, logprobs=logprobs, entropy=entropy)

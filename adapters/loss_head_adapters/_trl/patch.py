@@ -5,12 +5,21 @@ These functions import the rest of this folder late, because that imports torch'
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from .._common.errors import LoadError, warn_at_caller
-from .._idle import trl_bases
-from .._patch import Patch
+from .._patching.integration import Integration, release_numbers
+from .._patching.patch import Patch
+from .._patching.seams import Seam
+from .._transformers.idle import trl_bases
+
+
+def _seams() -> list[Seam]:
+    from .releases import installed_release
+
+    return installed_release(TRL.version).required_seams
+
+
+TRL = Integration("TRL", "trl", "trl", "patch_trl", "0.24 to 1.14 and 1.17.1 to 1.21", _seams)
 
 
 def patch_trl(
@@ -30,34 +39,17 @@ def patch_trl(
     Raises:
         LoadError: TRL is missing, or its private functions differ from those we know. Nothing is patched then.
     """
+    patch = TRL.new_patch(repo_id, memory_budget, load_options, grad_samples)
     from .install import install
-    from .releases import KNOWN, checked_release
+    from .releases import installed_release
 
-    release = checked_release()
-    if not release.is_tested:
-        same = "the functions that the patch replaces take the same parameters"
-        warn_at_caller(f"patch_trl knows TRL {KNOWN}. TRL {release.version} is untested, but {same}", UserWarning)
-    patch = Patch(repo_id, memory_budget, load_options, grad_samples)
-    install(patch, release)
+    install(patch, installed_release(TRL.version))
     return patch
-
-
-def release_fault() -> str | None:
-    """Returns why `patch_trl` would refuse the installed TRL, or None. It loads no kernels."""
-    from .releases import checked_release
-
-    try:
-        checked_release()
-    except LoadError as error:
-        return str(error).removesuffix(". Nothing was patched")
-    return None
 
 
 def has_fused_head() -> bool:
     """Returns whether the installed TRL's trainers have a head of their own, in a release that we refuse too."""
-    from .releases import _numbers
-
-    return _numbers(getattr(sys.modules["trl"], "__version__", "")) >= (1, 15)
+    return release_numbers(TRL.version) >= (1, 15)
 
 
 def serves(trainer_class: type) -> bool:
@@ -68,9 +60,6 @@ def serves(trainer_class: type) -> bool:
 
 def served_trainers() -> list[str]:
     """Returns their names, without "Trainer". A release that `patch_trl` refuses has none."""
-    from .releases import checked_release
+    from .releases import installed_release
 
-    try:
-        return checked_release().trainer_names
-    except LoadError:
-        return []
+    return [] if TRL.fault() else installed_release(TRL.version).trainer_names

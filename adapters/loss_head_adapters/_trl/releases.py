@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import importlib
-import re
 from typing import NamedTuple
 
-from .._common.errors import LoadError, describe
-from .._seams import Seam, first_difference
+from .._common.errors import LoadError
+from .._patching.integration import release_numbers
+from .._patching.seams import Seam, first_difference
 from . import trainers
 from .heads import Heads
-
-KNOWN = "0.24 to 1.14 and 1.17.1 to 1.21"
-_RANGES = (((0, 24), (1, 15)), ((1, 17, 1), (1, 22)))  # Each is from a known release up to the first unknown one.
 
 _UTILS = "trl.trainer.utils"
 _SFT, _GRPO, _DISTILLATION = (f"trl.trainer.{name}_trainer" for name in ("sft", "grpo", "distillation"))
@@ -44,10 +41,7 @@ class Release(NamedTuple):
     head_seams: list[Seam]  # These lead to a head of TRL's own, and `Heads` replaces them.
     head_users: tuple[str, ...]  # The trainers that call that head.
     logit_readers: tuple[trainers.LogitReader, ...]
-
-    @property
-    def is_tested(self) -> bool:
-        return any(first <= _numbers(self.version) < end for first, end in _RANGES)
+    required_seams: list[Seam]  # If one of these differs, the release is refused.
 
     def head_checks(self) -> list[Seam]:
         """Returns where the users of TRL's head ask whether a model is PEFT's, just before they refuse an adapter."""
@@ -60,36 +54,16 @@ class Release(NamedTuple):
         return list(dict.fromkeys([*self.head_users, *(reader.name for reader in self.logit_readers)]))
 
 
-def checked_release() -> Release:
-    """Returns the installed release. Raises `LoadError` if there is none, or if its seams differ from those we know."""
-    try:
-        version = importlib.import_module("trl").__version__
-    except Exception as error:
-        raise LoadError(f"patch_trl needs TRL {KNOWN}, and TRL does not import ({describe(error)})") from error
-    if _numbers(version) < _RANGES[0][0]:
-        raise LoadError(f"patch_trl knows TRL {KNOWN}, and TRL {version} is older. Nothing was patched")
-    try:
-        release, seams = _release_and_required_seams(version)
-        difference = first_difference(seams)
-    except Exception as error:  # TRL's modules import lazily, and may fail in any way beside another transformers.
-        difference = describe(error)
-    if difference is not None:
-        raise LoadError(f"patch_trl knows TRL {KNOWN}, and TRL {version} differs: {difference}. Nothing was patched")
-    return release
-
-
-def _release_and_required_seams(version: str) -> tuple[Release, list[Seam]]:
+def installed_release(version: str) -> Release:
+    if release_numbers(version) < (0, 24):
+        raise LoadError("is older")
     experimental = tuple(reader for reader in trainers.EXPERIMENTAL if reader.is_installed())
     if hasattr(importlib.import_module(_UTILS), "add_fused_lm_head"):
         # TRL has a kernel for logits only where it has Triton.
         has_triton = importlib.import_module("transformers.utils").is_triton_available()
         seams = [seam for seam in _FUSED_HEAD if has_triton or seam.ours is not Heads.from_logits]
-        users = ("SFT", "DPO", "KTO", "GRPO", "RLOO", "AsyncGRPO", "Distillation")
-        return Release(version, seams, users, experimental), seams
+        every = ("SFT", "DPO", "KTO", "GRPO", "RLOO", "AsyncGRPO", "Distillation")
+        return Release(version, seams, every, experimental, seams)
     seams = [_CHUNKED_NLL] if hasattr(importlib.import_module(_SFT), "_patch_chunked_ce_lm_head") else []
-    release = Release(version, seams, ("SFT",) if seams else (), (trainers.SFT, *experimental))
-    return release, [*seams, *trainers.SFT.seams()]
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+    users, readers = ("SFT",) if seams else (), (trainers.SFT, *experimental)
+    return Release(version, seams, users, readers, [*seams, *trainers.SFT.seams()])

@@ -1,28 +1,26 @@
-"""The trainers that compute their loss from logits. Their own code runs, on stand-ins for those logits.
+"""The trainers that compute their loss from logits. Their own code runs, on the `Logits` of their models.
 
-To serve one more, wrap the method that calls its model, and list the calls that the method makes on the logits.
+To serve one more, wrap the method that calls its model, and replace any helper that hands the logits to a kernel.
 """
 
 from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers.trainer_pt_utils import LabelSmoother
 
-from .._patch import Patch
-from .._seams import Seam
-from .._transformers.lazy_logits import Operations, real
+from .._logits import Head, History
+from .._patching.patch import Patch
+from .._patching.seams import Seam
+from .._transformers.forward import deferring
 from .._transformers.models import language_model
-from .._transformers.patch import _wanting_logits
-from .._transformers.smoothing import with_smoothing_served
-from .._transformers.stand_ins import stand_in_logits, with_readable_outputs
-from .._transformers.trainer import ASKED
+from .._transformers.trainer import ASKED, wanting_logits
 from . import logit_calls
 
 _Stock = Callable[..., Any]
@@ -49,56 +47,50 @@ class LogitReader(NamedTuple):
         return f"trl.experimental.{self.file}.{self.file}_trainer", f"trl.trainer.{self.file}_trainer"
 
 
-def on_real_logits(why: str, theirs: _Stock, /, *args: Any, **kwargs: Any) -> Any:
-    """Declines a call that sets a parameter which we do not know. Making a stand-in real counts it, and warns."""
-    args, kwargs = real((args, kwargs), why)
-    return theirs(*args, **kwargs)
+class ModelHeads:
+    """What one patch knows of the head of each model that a trainer has called."""
+
+    def __init__(self, patch: Patch) -> None:
+        self.patch = patch
+        self._heads: weakref.WeakKeyDictionary[nn.Module, Head] = weakref.WeakKeyDictionary()
+
+    def run(self, call: Callable[[], Any], *models: nn.Module, expected: History | None = None) -> Any:
+        """Runs a trainer's method, in which these models return `Logits`. It is `expected` to read them so."""
+        if wanting_logits:
+            self.patch.decline(ASKED, warn=False)
+            return call()
+        if any(language_model(model) is None for model in models):
+            self.patch.decline("the trainer's model is no transformers model with a language-model head")
+            return call()
+        with contextlib.ExitStack() as stack:
+            for model in models:
+                stack.enter_context(
+                    deferring(model, self._heads.setdefault(model, Head(self.patch, expected=expected)))
+                )
+            return call()
 
 
-def _on_stand_ins(patch: Patch, call: Callable[[], Any], operations: Operations, *models: nn.Module) -> Any:
-    """Runs a trainer's method. If that returns the model's outputs too, their logits are computed when read."""
-    if _wanting_logits:
-        patch._count_declined(ASKED)
-        return call()
-    if any(language_model(model) is None for model in models):
-        patch._decline("the trainer's model is no transformers model with a language-model head")
-        return call()
-    with contextlib.ExitStack() as stack:
-        for model in models:
-            stack.enter_context(stand_in_logits(model, patch, operations))
-        result = call()
-    return with_readable_outputs(result)
-
-
-def _sft_loss(patch: Patch, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    call: Callable[[], Any] = partial(theirs, trainer, model, *args, **kwargs)
-    loss_type = trainer.args.loss_type
-    if (
-        loss_type == "chunked_nll"
-        or trainer.args.use_liger_kernel
-        or (trainer.compute_loss_func and loss_type != "dft")
-    ):
-        return call()
-    if type(trainer.label_smoother) is LabelSmoother and not _wanting_logits:
-        call = partial(with_smoothing_served, call, trainer, model, patch)
-    return _on_stand_ins(patch, call, {"argmax": logit_calls.argmax}, model)
-
-
-def _gkd_loss(patch: Patch, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _sft_loss(heads: ModelHeads, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     call = partial(theirs, trainer, model, *args, **kwargs)
-    if getattr(trainer, "use_liger_gkd_loss", False):
-        return call()
-    return _on_stand_ins(patch, call, {}, model, trainer.teacher_model)
+    has_own_head = trainer.args.loss_type == "chunked_nll" or trainer.args.use_liger_kernel
+    # It logs the entropy and the accuracy.
+    metrics = History(outputs=frozenset({"entropy"}), top_k=int(heads.patch.loaded.kernels.takes("top_k")))
+    return call() if has_own_head else heads.run(call, model, expected=metrics)
 
 
-def _preference_loss(patch: Patch, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    operations: Operations = {"cross_entropy": logit_calls.cross_entropy, "mean": logit_calls.mean}
-    return _on_stand_ins(patch, partial(theirs, trainer, model, *args, **kwargs), operations, model)
+def _gkd_loss(heads: ModelHeads, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    call = partial(theirs, trainer, model, *args, **kwargs)
+    return call() if getattr(trainer, "use_liger_gkd_loss", False) else heads.run(call, model, trainer.teacher_model)
 
 
-def _online_dpo_logprobs(patch: Patch, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    operations = {"log_softmax": logit_calls.log_softmax}
-    return _on_stand_ins(patch, partial(theirs, trainer, model, *args, **kwargs), operations, model)
+def _preference_loss(heads: ModelHeads, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """It takes a cross entropy of the chosen half and the logprobs of both, and logs the mean logit."""
+    reads = History(outputs=frozenset({"mean_logits"}), learns=True, has_pieces=True, has_two_labels=True)
+    return heads.run(partial(theirs, trainer, model, *args, **kwargs), model, expected=reads)
+
+
+def _online_dpo_logprobs(heads: ModelHeads, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    return heads.run(partial(theirs, trainer, model, *args, **kwargs), model)
 
 
 def _preference_trainer(name: str) -> LogitReader:
@@ -112,7 +104,7 @@ def _preference_trainer(name: str) -> LogitReader:
 
 
 _SFT_SEAMS = (
-    Seam("", "SFTTrainer.compute_loss", _sft_loss, uses=("argmax",)),
+    Seam("", "SFTTrainer.compute_loss", _sft_loss),
     Seam("", "entropy_from_logits", logit_calls.entropy_from_logits, "SFTTrainer.compute_loss"),
     Seam("", "selective_log_softmax", logit_calls.selective_log_softmax, "dft_loss"),
 )
@@ -126,7 +118,7 @@ _GKD_SEAMS = (
         further=("num_items_in_batch",),
     ),
 )
-_ONLINE_DPO_SEAM = Seam("", "OnlineDPOTrainer._forward", _online_dpo_logprobs, uses=("log_softmax", "take_along_dim"))
+_ONLINE_DPO_SEAM = Seam("", "OnlineDPOTrainer._forward", _online_dpo_logprobs)
 
 SFT = LogitReader("SFT", "sft", _SFT_SEAMS)  # From TRL 1.15 on, SFT has a fused head instead.
 EXPERIMENTAL = (

@@ -1,5 +1,5 @@
 """Patches verl's FSDP and Megatron engines."""
 
-from .patch import active_patches, patch_verl, release_fault
+from .patch import VERL, patch_verl
 
-__all__ = ["active_patches", "patch_verl", "release_fault"]
+__all__ = ["VERL", "patch_verl"]

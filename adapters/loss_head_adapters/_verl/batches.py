@@ -9,7 +9,8 @@ from torch import Tensor
 from verl.utils import tensordict_utils
 
 from .._common.errors import LoadError
-from .._patch import Patch, module_of, stock
+from .._patching.patch import Patch
+from .._patching.replacing import module_of, stock
 
 _MOST_TOP_K = 4096  # The kernels take no larger `top_k`.
 LEAST_TEMPERATURE = 1e-8  # verl raises a lower one to this.

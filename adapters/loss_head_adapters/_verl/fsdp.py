@@ -9,15 +9,15 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from .._common.old_gpus import SLOWER, has_old_gpus
-from .._patch import Patch, shadowed
-from .._seams import Seam
-from .._transformers.head_module import HeadModule
+from .._logits import Head, Layers, head_fault
+from .._patching.patch import Patch
+from .._patching.replacing import shadowed
+from .._patching.seams import Seam
+from .._transformers.forward import deferring
 from .._transformers.models import language_model
-from .._transformers.peft_heads import Layers
-from .._transformers.stand_ins import wrapper_fault
-from . import idle, student_logits
+from . import idle
 from .batches import batch_fault, is_written_in, setting, suits_verls_fused_head
-from .micro_batch import MicroBatch
+from .micro_batch import MicroBatch, in_chunks
 from .own_forward import own_forward
 
 _MODULE, _ENGINE = "verl.workers.engine.fsdp.transformer_impl", "FSDPEngineWithLMHead"
@@ -28,8 +28,8 @@ _KERNELS = ("triton", "liger")  # verl's third fused head, "torch", is made of t
 class _Seen:
     """What a patch has learned from the earlier micro-batches of one engine."""
 
-    def __init__(self) -> None:
-        self.has_plain_head = False
+    def __init__(self, patch: Patch) -> None:
+        self.head, self.has_plain_head = Head(patch), False
         self.fault: str | None = None
 
 
@@ -37,7 +37,7 @@ class _UnknownParameter(Exception):
     """Ends a served step, in which verl has called one of the engine's methods with a parameter that is new to us."""
 
 
-_seen: weakref.WeakKeyDictionary[Patch, weakref.WeakKeyDictionary[Any, _Seen]] = weakref.WeakKeyDictionary()
+_seen: weakref.WeakKeyDictionary[Any, _Seen] = weakref.WeakKeyDictionary()  # For each engine, the latest patch's.
 
 
 def _forward_step(
@@ -46,21 +46,22 @@ def _forward_step(
     def step() -> Any:
         return theirs(engine, micro_batch, loss_function, forward_only)
 
-    if patch is not idle.patches[-1] or not idle.has_head(engine):
+    if not patch.is_latest or not idle.has_head(engine):
         return step()
-    model, engines = language_model(engine.module), _seen.setdefault(patch, weakref.WeakKeyDictionary())
-    seen = engines.get(engine) or engines.setdefault(engine, _Seen())
-    fault = seen.fault or _engine_fault(patch, engine, model) or batch_fault(micro_batch)
+    if engine not in _seen or _seen[engine].head.patch is not patch:
+        _seen[engine] = _Seen(patch)
+    model, seen = language_model(engine.module), _seen[engine]
+    fault = seen.fault or _engine_fault(engine, model) or batch_fault(micro_batch)
     if fault is None and _is_slower(model, micro_batch, seen):
         fault = SLOWER
     if fault is not None or (forward := own_forward(model)) is None:
-        patch._decline(fault or _FORWARD_IS_LOST)
+        patch.decline(fault or _FORWARD_IS_LOST)
         return step()
-    ours = MicroBatch(patch, model, forward)
+    ours = MicroBatch(patch)
     try:
         with (
             _served(engine, _INPUTS, ours.inputs),
-            shadowed(model, "forward", ours.forward),
+            deferring(engine.module, seen.head, forward),
             _served(engine, _OUTPUTS, ours.outputs),
         ):
             result = step()
@@ -70,7 +71,7 @@ def _forward_step(
     else:
         seen.has_plain_head = ours.has_plain_head
         return result
-    patch._decline(seen.fault)
+    patch.decline(seen.fault)
     return step()
 
 
@@ -101,7 +102,7 @@ def _is_slower(model: Any, batch: Any, seen: _Seen) -> bool:
     return not Layers.of(model.get_output_embeddings()).wrappers
 
 
-def _engine_fault(patch: Patch, engine: Any, model: Any) -> str | None:
+def _engine_fault(engine: Any, model: Any) -> str | None:
     """Finds what it can before the forward, so that a declined engine with `use_fused_kernels` keeps verl's head."""
     if not is_written_in(_MODULE, engine.prepare_model_outputs):
         return f"{type(engine).__name__} has a prepare_model_outputs of its own, which may need the logits"
@@ -110,12 +111,12 @@ def _engine_fault(patch: Patch, engine: Any, model: Any) -> str | None:
     head = model.get_output_embeddings()
     if is_written_in("verl.utils.activation_offload", head.forward):
         return "enable_activation_offload has wrapped the head, as under FSDP2 without tied weights. Turn that off"
-    return wrapper_fault(engine.module, model) or HeadModule(head, patch).fault
+    return head_fault(head)
 
 
 SEAMS = (
     Seam(_MODULE, f"{_ENGINE}.forward_step", _forward_step, uses=("prepare_model_inputs", "prepare_model_outputs")),
-    *student_logits.SEAMS,
+    Seam("verl.trainer.distillation.fsdp.losses", "_chunked_topk_log_probs", in_chunks, further=("chunk_size",)),
 )
 # Each micro-batch replaces these two for its own length.
 _INPUTS = Seam(_MODULE, f"{_ENGINE}.prepare_model_inputs", MicroBatch.inputs)

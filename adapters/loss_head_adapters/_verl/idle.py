@@ -1,4 +1,4 @@
-"""Reports an engine whose first batch went past the kernels, or whose first step took no gradient from them."""
+"""Has the idle check look at the first step of each of verl's engines, and at its first batch without a step."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._idle import has_warned
-from .._patch import Patch
-from .._seams import Seam
+from .._patching.idle import begin_step, check_step
+from .._patching.patch import Patch
+from .._patching.seams import Seam
 
 _SERVED_ENGINES = ("FSDPEngineWithLMHead", "MegatronEngineWithLMHead")
-patches: list[Patch] = []  # Those that are not undone. The last one is in effect.
 # For each patch, the engines that it has checked, with whether that was in training.
 _checked: weakref.WeakKeyDictionary[Patch, weakref.WeakKeyDictionary[Any, set[bool]]] = weakref.WeakKeyDictionary()
 
@@ -26,15 +25,13 @@ def _infer_batch(patch: Patch, theirs: Callable[..., Any], engine: Any, /, *args
 
 def _watched(patch: Patch, engine: Any, run: Callable[[], Any], *, trains: bool) -> Any:
     checked = _checked.setdefault(patch, weakref.WeakKeyDictionary()).setdefault(engine, set())
-    if patch is not patches[-1] or trains in checked or not has_head(engine):
+    if not patch.is_latest or trains in checked or not has_head(engine):
         return run()
-    served, declined = patch.stats.served, dict(patch.stats.declined)
-    patch._served_gradient = False
+    begin_step([patch])
     result = run()
     checked.add(trains)
-    was_called = patch.stats.served > served
-    if not (patch._served_gradient if trains else was_called) and not has_warned(patch, declined):
-        _report(patch, engine, "step" if trains else "batch", was_called)
+    what = f"the head in the first {'step' if trains else 'batch'} of {type(engine).__name__}"
+    check_step([patch], what, lambda _: _cause(engine, patch.step.is_served), trains)
     return result
 
 
@@ -42,8 +39,8 @@ def run_stock_step(
     patch: Patch, why: str, theirs: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Runs verl's own `forward_step`, and declines it if this patch would have served it."""
-    if patch is patches[-1] and has_head(engine):
-        patch._decline(why)
+    if patch.is_latest and has_head(engine):
+        patch.decline(why)
     return theirs(engine, *args, **kwargs)
 
 
@@ -63,14 +60,12 @@ def _unwrapped(model: Any) -> Any:
     return model
 
 
-def _report(patch: Patch, engine: Any, unit: str, was_called: bool) -> None:
+def _cause(engine: Any, was_called: bool) -> str:
     if was_called:
-        cause = "its loss function takes no gradient from the head's outputs"
-    elif any(base.__name__ in _SERVED_ENGINES for base in type(engine).__mro__):
-        cause = "it never reaches the patched functions, which a subclass overrides or other code has replaced"
-    else:
-        cause = "patch_verl serves only the strategies fsdp, fsdp2 and megatron"
-    patch._report_idle(f"loss-head did not serve the head in the first {unit} of {type(engine).__name__}: {cause}")
+        return "its loss function takes no gradient from the head's outputs"
+    if any(base.__name__ in _SERVED_ENGINES for base in type(engine).__mro__):
+        return "it never reaches the patched functions, which a subclass overrides or other code has replaced"
+    return "patch_verl serves only the strategies fsdp, fsdp2 and megatron"
 
 
 SEAMS = (

@@ -16,18 +16,19 @@ from verl.utils import tensordict_utils
 from verl.utils.megatron_utils import unwrap_model
 
 from .._common.old_gpus import SLOWER, has_old_gpus
-from .._megatron import patch as megatron_patch
+from .._megatron import MEGATRON
 from .._megatron.deferred import DeferredHead, acceptance_seams
 from .._megatron.heads import FusedHead
 from .._megatron.rules import language_module, logit_readers, model_faults, refuse, watcher_faults
-from .._patch import Patch, shadowed
-from .._seams import Seam
-from . import idle, megatron_scores
+from .._patching.patch import Patch
+from .._patching.replacing import shadowed
+from .._patching.seams import Seam
+from . import megatron_scores
 from .batches import batch_fault, is_written_in, setting, suits_verls_fused_head
 
 _MODULE, _ENGINE = "verl.workers.engine.megatron.transformer_impl", "MegatronEngineWithLMHead"
 _REMEDY = "train without patch_verl"
-_release_fault = functools.cache(megatron_patch.release_fault)
+_release_fault = functools.cache(MEGATRON.fault)
 _heads: dict[Patch, DeferredHead] = {}
 
 
@@ -40,7 +41,7 @@ def _forward_step(
     logits_processor_func: Any,
     postprocess_micro_batch_func: Any,
 ) -> Any:
-    if patch is not idle.patches[-1] or engine.model_config.model_type == "value_model":
+    if not patch.is_latest or engine.model_config.model_type == "value_model":
         return theirs(engine, batch_iter, model, logits_processor_func, postprocess_micro_batch_func)
     batch, whole = next(batch_iter), unwrap_model(model)
     stage = getattr(whole, "language_model", whole)  # A vision-language model holds the one that has the head.
@@ -56,7 +57,7 @@ def _forward_step(
             if fault is None:
                 stack.enter_context(_head(patch).on(stage))
             else:
-                patch._decline(fault)
+                patch.decline(fault)
         return theirs(engine, iter([batch]), model, logits_processor_func, postprocess_micro_batch_func)
 
 
@@ -64,7 +65,7 @@ def _head(patch: Patch) -> DeferredHead:
     if patch not in _heads:
         # No label of verl's is ignored, so there is nothing to gain from the host sync that finds such labels.
         _heads[patch] = DeferredHead(FusedHead(patch, _REMEDY, skip_ignored=False, default_budget=None))
-        patch._cleanups.append(lambda: _heads.__delitem__(patch))
+        patch.on_undo(lambda: _heads.__delitem__(patch))
     return _heads[patch]
 
 

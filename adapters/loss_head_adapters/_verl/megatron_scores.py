@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .._megatron.deferred import DeferredLogits
-from .._patch import Patch
+from .._patching.patch import Patch
 from .batches import LEAST_TEMPERATURE, refusing_gradient, score_options
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import itertools
@@ -10,7 +11,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
-from .._patch import Patch
+from .._common.errors import LoadError
+from .patch import Patch
 
 _REPLICATE = "_replicate_for_data_parallel"
 # Accelerate keeps the forward that it has wrapped in these attributes: for its device hooks, and for its autocast.
@@ -22,6 +24,35 @@ class _Wrapper(NamedTuple):
     patch: Patch
     key: str  # The attribute where the model keeps what the wrapper has replaced.
     spare_for: str | None  # In a spare wrapper, the `key` of the wrapper that it stands in for.
+
+
+class _WeakMethod:
+    """A function that is bound to a model as a method is, but weakly. So `del model` frees the weights at once."""
+
+    def __init__(self, function: Callable[..., Any], model: Any) -> None:
+        self.__func__, self._model, self.__doc__ = function, weakref.ref(model), function.__doc__
+
+    @property
+    def __self__(self) -> Any:
+        if (model := self._model()) is None:
+            raise LoadError("this forward belongs to a patched model that has been deleted. Keep that model")
+        return model
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(MethodType(self.__func__, self))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__func__, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _WeakMethod:
+        return _WeakMethod(self.__func__, copy.deepcopy(self.__self__, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self.__func__.__name__)
 
 
 _wrappers: weakref.WeakKeyDictionary[Any, _Wrapper] = weakref.WeakKeyDictionary()
@@ -40,10 +71,10 @@ def wrap_forward(model: Any, patch: Patch, call: Callable[..., Any]) -> None:
             # To remove its autocast, Accelerate follows `__wrapped__` and installs the function at the end. We lead it
             # to a spare wrapper of the forward without autocast.
             wrapper.__wrapped__ = _wrap(model, _UNDER_AUTOCAST, patch, call, _wrappers[wrapper].key)
-    attributes[_REPLICATE] = MethodType(_replicate_for_data_parallel, model)
+    attributes[_REPLICATE] = _WeakMethod(_replicate_for_data_parallel, model)
     _patches.setdefault(model, weakref.WeakKeyDictionary())[patch] = None
     reference = weakref.ref(model)
-    patch._cleanups.append(lambda: _unwrap(reference()))
+    patch.on_undo(lambda: _unwrap(reference()))
 
 
 def patches_of(model: Any) -> list[Patch]:
@@ -53,12 +84,25 @@ def patches_of(model: Any) -> list[Patch]:
     """
     wrappers = filter(None, map(_wrapper_of, vars(model).values()))
     patches = [*reversed(list(_patches.get(model, ()))), *(wrapper.patch for wrapper in wrappers)]
-    return [patch for patch in patches if patch._active]
+    return [patch for patch in patches if patch.is_active]
 
 
 def is_patched(model: Any, patch: Patch | None = None) -> bool:
     """Returns whether `patch`, or any patch, is among `patches_of(model)`."""
     return any(patch in (None, found) for found in patches_of(model))
+
+
+def forward_slot(module: Any) -> str:
+    """Returns the attribute that holds the module's own forward, under any device hook of Accelerate's."""
+    return _UNDER_HOOK if _UNDER_HOOK in vars(module) else "forward"
+
+
+def forward_function(module: Any) -> Any:
+    """Returns the function of the module's forward, under that hook and under our wrappers, or None."""
+    method = getattr(module, forward_slot(module))
+    while (wrapper := _wrapper_of(method)) is not None:
+        method = vars(module).get(wrapper.key) or MethodType(type(module).forward, module)
+    return getattr(method, "__func__", None)
 
 
 def _has_device_hook(model: Any) -> bool:
@@ -90,7 +134,7 @@ def _wrap(model: Any, slot: str, patch: Patch, call: Callable[..., Any], spare_f
     attributes = vars(model)
     if slot in attributes:
         attributes[key] = attributes[slot]
-    attributes[slot] = MethodType(forward, model)
+    attributes[slot] = _WeakMethod(forward, model)
     return forward
 
 
@@ -101,7 +145,7 @@ def _unwrap(model: Any) -> None:
     attributes: dict[Any, Any] = vars(model)
     has_removed = False
     for slot in ("forward", _UNDER_HOOK, _UNDER_AUTOCAST):
-        while (wrapper := _wrapper_of(attributes.get(slot))) is not None and not wrapper.patch._active:
+        while (wrapper := _wrapper_of(attributes.get(slot))) is not None and not wrapper.patch.is_active:
             if slot == _UNDER_AUTOCAST and wrapper.spare_for is None:
                 break  # Accelerate's autocast has wrapped this one, and still calls it.
             if slot != _UNDER_AUTOCAST:
@@ -117,12 +161,12 @@ def _unwrap(model: Any) -> None:
 
 
 def _wrapper_of(method: Any) -> _Wrapper | None:
-    return _wrappers.get(method.__func__) if isinstance(method, MethodType) else None
+    return _wrappers.get(method.__func__) if isinstance(method, (MethodType, _WeakMethod)) else None
 
 
 def _replicate_for_data_parallel(model: Any) -> Any:
     """Binds our methods to the replica. DataParallel would leave them bound to the model on the first GPU."""
     replica = getattr(type(model), _REPLICATE)(model)
-    methods = {name: value for name, value in vars(replica).items() if isinstance(value, MethodType)}
-    vars(replica).update({name: MethodType(m.__func__, replica) for name, m in methods.items() if m.__self__ is model})
+    methods = {name: value for name, value in vars(replica).items() if isinstance(value, (MethodType, _WeakMethod))}
+    vars(replica).update({name: type(m)(m.__func__, replica) for name, m in methods.items() if m.__self__ is model})
     return replica

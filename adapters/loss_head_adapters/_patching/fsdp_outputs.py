@@ -8,36 +8,20 @@ FSDP1, DDP and DeepSpeed cast no outputs.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 
-def fsdp_modules() -> list[Any]:
-    """Returns all the modules that FSDP2 manages. They may be outside the patched model, as PEFT's wrapper is."""
-    table = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
-    return [module for module in list(table) if hasattr(module, "unshard")]
-
-
 def keep_fp32_outputs() -> None:
     """Makes each FSDP2 module whose forward is running return its outputs without a cast to 16 bits, this once."""
-    for module in fsdp_modules():
+    # These modules may be outside the patched model, as PEFT's wrapper is.
+    table = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
+    for module in (module for module in list(table) if hasattr(module, "unshard")):
         state = module._get_fsdp_state()
         is_running = state._training_state.name == "FORWARD" and not isinstance(state._mp_policy, _WithoutNextCast)
         if is_running and state._mp_policy.output_dtype in (torch.bfloat16, torch.float16):
             state._mp_policy = _WithoutNextCast(state)
-
-
-def with_fp32_outputs(head: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a function that computes a head's results inside a model's forward."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():  # FSDP2's hooks break a graph, so a whole graph has none around it.
-            keep_fp32_outputs()
-        return head(*args, **kwargs)
-
-    return call
 
 
 class _WithoutNextCast:

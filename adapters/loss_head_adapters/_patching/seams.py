@@ -13,8 +13,9 @@ from inspect import Parameter
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ._common.errors import describe
-from ._patch import Patch, stock
+from .._common.errors import describe
+from .patch import Patch
+from .replacing import stock
 
 _Function = Callable[..., Any]
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -50,15 +51,20 @@ class Seam(NamedTuple):
             return ours
         return _fitted(ours, decline, found, known, self.optional)
 
+    def install(self, patch: Patch, first: Any, decline: _Function) -> None:
+        """Puts `self.ours` in until the patch is undone, with `first` as its first argument."""
+        assert self.ours is not None
+        patch.replace(*self.owner_and_name(), self.fitted(functools.partial(self.ours, first), decline))
+
 
 def run_stock(patch: Patch, why: str, theirs: _Function, /, *args: Any, **kwargs: Any) -> Any:
     """Declines a call with the usual warning, and runs the library's own code."""
-    patch._decline(why)
+    patch.decline(why)
     return theirs(*args, **kwargs)
 
 
 def with_real_logits(why: str, theirs: _Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs the library's own code, after `made_real(why)` of each stand-in for logits, which declines the call."""
+    """Runs the library's own code, after `made_real(why)` of any deferred logits, which declines the call."""
 
     def real(value: Any) -> Any:
         return value.made_real(why) if hasattr(type(value), "made_real") else value
@@ -122,19 +128,13 @@ class _Signature(NamedTuple):
 def _signatures(seam: Seam) -> tuple[_Signature, _Signature]:
     """Returns the parameters of the installed function, and those that our replacement knows."""
     assert seam.ours is not None
-    return _compared(stock(getattr(*seam.owner_and_name())), seam.ours, "." in seam.path, seam.further)
-
-
-@functools.lru_cache(maxsize=64)  # Some replacements are fitted again for each micro-batch.
-def _compared(
-    theirs: Any, ours: _Function, is_method: bool, further: tuple[str, ...] | None
-) -> tuple[_Signature, _Signature]:
+    theirs, ours, further = stock(getattr(*seam.owner_and_name())), seam.ours, seam.further
     # An autograd Function's `ctx`, and the first two arguments of ours, are not the caller's.
     found = _parameters(theirs.forward)[1:] if hasattr(theirs, "forward") else _parameters(theirs)
     known = _parameters(ours)[2:]
     passes_on = tuple(p.kind for p in known[-2:]) == _VARIADIC
     known = known[:-2] if passes_on else known
-    if is_method and found and known:  # We have other names for a method's `self`, which `*args` may also hold.
+    if "." in seam.path and found and known:  # We have other names for a method's `self`, which `*args` may also hold.
         found = [known[0], *(found if found[0].kind in _VARIADIC else found[1:])]
     if passes_on:
         names = {p.name for p in known}

@@ -8,19 +8,12 @@ import torch
 from torch import nn
 
 from .._loading.loaded import Loaded
-from .head_operands import Operands, gemm_dtype, linear_in_fp32, split
+from .._patching.wrapping import forward_function
+from .operands import Operands, gemm_dtype, linear_in_fp32, split
 
 _MOST_RANK = 512  # The kernels take no wider `low_rank`.
 _LORA = "peft.tuners.lora.layer.Linear.forward"
 _TOKENS = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer.forward"
-
-
-def forward_slot(module: nn.Module) -> str:
-    """Returns the attribute that holds the module's own forward.
-
-    Accelerate wraps `forward` to move inputs and load offloaded weights, and keeps the original as `_old_forward`.
-    """
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def without_fsdp(module: nn.Module) -> Any:
@@ -43,7 +36,7 @@ class Layers(NamedTuple):
         return layers
 
     def _add(self, module: Any) -> None:
-        forward = getattr(getattr(module, forward_slot(module)), "__func__", None)
+        forward = forward_function(module)
         function = f"{getattr(forward, '__module__', None)}.{getattr(forward, '__qualname__', None)}"
         classes = [base.__name__ for base in type(module).__mro__]  # FSDP2 gives a module a subclass of its class.
         if without_fsdp(module) is not module:
