@@ -112,6 +112,18 @@ def tf32_left_off():
         pytest.fail("this test has left TF32 on")
 
 
+@pytest.fixture(autouse=True)
+def thread_left_plain():
+    """A mode or a dispatch key that stays on would send all later calls through the registered ops."""
+
+    def state():
+        return torch._C._dispatch_tls_local_include_set(), torch._C._len_torch_function_stack()
+
+    before = state()
+    yield
+    assert state() == before, "this test has left a mode or a dispatch key on"
+
+
 @pytest.fixture
 def compiling_keeps_fp32(monkeypatch):
     """On a GPU, the Trainer's arguments and Accelerate's state each turn TF32 on when torch.compile is asked for."""

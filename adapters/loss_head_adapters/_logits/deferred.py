@@ -220,7 +220,8 @@ def _changed_in_shape(function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     if function.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
         _refuse_other_memory(function.overloadpacket.__name__)
     tensor._layout = function(viewed_as(tensor._layout, tensor._layout), *args[1:], **kwargs)
-    return return_and_correct_aliasing(function, args, kwargs, tensor)
+    with torch._C._PreserveDispatchKeyGuard():  # This helper leaves a key of the meta device on in the thread.
+        return return_and_correct_aliasing(function, args, kwargs, tensor)
 
 
 @contextlib.contextmanager
