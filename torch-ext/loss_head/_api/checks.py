@@ -36,7 +36,8 @@ def _is_quantised(kind: type[Tensor]) -> bool:
     """
     if not kind.__module__.startswith("torchao."):
         return False
-    return kind.__name__ == "NF4Tensor" or kind.__torch_dispatch__.__module__ == "torchao.utils"
+    # The compiler of torch 2.11 takes `==` to be False of a method's `__module__`, whatever that is.
+    return kind.__name__ == "NF4Tensor" or kind.__torch_dispatch__.__module__.startswith("torchao.utils")
 
 
 def _check_type(name: str, value: Any) -> None:
