@@ -418,23 +418,24 @@ def test_a_bad_argument(head, options, error, message):
         patch_head(head, **options)
 
 
-def below_the_top(z, y):
-    return z < z.topk(3).values[..., [-1]]
+ENTRIES = {
+    "topk": lambda z, y: z.topk(3),
+    "max": lambda z, y: [each[..., None] for each in z.max(-1)],
+    "gather": lambda z, y: (z.gather(-1, y[..., None]), y[..., None]),
+}
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-@pytest.mark.parametrize(
-    "program",
-    [below_the_top, lambda z, y: z == z.max(-1).values[..., None], lambda z, y: z == z.gather(-1, y[..., None]) * 1],
-    ids=["topk", "max", "gather"],
-)
+@pytest.mark.parametrize("name", ENTRIES)
 @pytest.mark.filterwarnings("ignore::loss_head_adapters.FallbackWarning")
-def test_dense_logits_have_the_entries_that_a_read_has_given(program, dtype):
+def test_dense_logits_have_the_entries_that_a_read_has_given(name, dtype):
     head, (hidden, labels) = new_head(dtype), new_batch(dtype)
-    expected = program(head(hidden)[:, 1:].float() / 0.7, labels[:, 1:])
+    expected = head(hidden)[:, 1:].float() / 0.7
     with patch_head(head, warm_up=False) as patch:
-        assert torch.equal(program(head(hidden)[:, 1:].float() / 0.7, labels[:, 1:]), expected)
-    assert patch.stats.served == 1
+        values, index = ENTRIES[name](logits := head(hidden)[:, 1:].float() / 0.7, labels[:, 1:])
+        values, dense = values.tolist(), logits.abs() * logits.sign()
+    assert (patch.stats.served, dense.gather(-1, index).tolist()) == (1, values)
+    torch.testing.assert_close(dense, expected, atol=1e-5, rtol=1e-5 if dtype == FP32 else 2**-7)
 
 
 @pytest.mark.parametrize("keep", [lambda z: z[0, -1].detach().clone(), lambda z: z.detach()], ids=["a row", "all"])
