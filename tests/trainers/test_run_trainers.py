@@ -158,6 +158,9 @@ FromLogits(tiny.model(), config, train_dataset=data, processing_class=tiny.token
 def test_the_ranks_of_a_launcher_are_patched(tmp_path, launcher):
     code = """
 tiny.trainer("plain", tiny.model(), "out", use_cpu=True, ddp_backend=sys.argv[1] or None).train()
+if torch.distributed.is_initialized():  # A thread of gloo's that outlives Python's exit aborts the process.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
 """
     command, ranks = {
         "torchrun": ("torch.distributed.run --standalone --nproc-per-node 2", [" (rank 0)", " (rank 1)"]),
