@@ -53,8 +53,16 @@ test-torchtitan-0.4 test-torchtitan-0.3: $(TITAN)/installed
 
 torchtitan-0.3 test-torchtitan-0.3: private export PYTHONPATH := $(TITAN_0_3)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-test: $(call installed,test) $(VENV)/earlier-trl $(VENV)/trl-0.24.0 $(VENV)/trl-1.14.1
+test: $(call installed,test) $(addprefix $(VENV)/trl-,0.24.0 1.14.1 1.16.0)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Each framework pins its own libraries, so each gets an environment. Axolotl, OpenRLHF and SkyRL need Python 3.12.
+FRAMEWORKS := llamafactory swift axolotl lm_eval litgpt openrlhf skyrl
+.PHONY: test-frameworks $(FRAMEWORKS:%=test-%)
+test-frameworks: $(FRAMEWORKS:%=test-%)
+
+$(FRAMEWORKS:%=test-%): test-%: $(VENV)-%/installed
+	$(VENV)-$*/bin/python -m pytest --no-skips tests/frameworks/test_$*.py $(ARGS)
 
 test-models: $(call installed,test)
 	$(BIN)/python tools/sweep_models.py $(ARGS)
@@ -98,7 +106,7 @@ build: $(call installed,hub)
 	mv $(VENV)/snapshot/build/* build
 	rm -r $(VENV)/snapshot
 
-$(BIN)/python $(VERL)/bin/python $(TITAN)/bin/python:
+$(BIN)/python $(VERL)/bin/python $(TITAN)/bin/python $(FRAMEWORKS:%=$(VENV)-%/bin/python):
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 # verl depends on more than its engines need, so the extra lists what they do.
@@ -113,9 +121,16 @@ $(TITAN)/installed: pyproject.toml | $(TITAN)/bin/python
 	  torchtitan==0.3.0 spmd_types==0.2.3 torchdata tyro docstring-parser typeguard
 	touch $@
 
-# A release that `patch_trl` must refuse.
-$(VENV)/earlier-trl: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==1.16.0
+# These depend on packages that need a GPU, so their requirement files list the rest. flash-attn's are its Python files.
+without_dependencies_axolotl := axolotl==0.21.0
+without_dependencies_openrlhf := openrlhf==0.11.2 flash-attn==2.8.3
+without_dependencies_skyrl := skyrl==0.5.0 flash-attn==2.8.3
+
+$(FRAMEWORKS:%=$(VENV)-%/installed): $(VENV)-%/installed: tests/frameworks/requirements/%.txt | $(VENV)-%/bin/python
+	$(@D)/bin/python -m pip install --quiet $(PINS) --editable . pytest setuptools --requirement $<
+	$(if $(without_dependencies_$*),FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
+	  $(@D)/bin/python -m pip install --quiet --no-deps --no-build-isolation $(without_dependencies_$*))
+	touch $@
 
 # Releases whose trainers the tests run under the patches.
 $(VENV)/trl-%: | $(BIN)/python

@@ -1,5 +1,8 @@
 """Loads loss-head's kernels so that a trainer always starts, and puts them into the libraries that train models."""
 
+# Under `loss-head run`, the end of torch's import imports this package's modules, so none may be half imported by then.
+import torch as _torch  # noqa: F401
+
 from ._common.errors import FallbackWarning, LoadError
 from ._head_patch import patch_head
 from ._loading.load import load

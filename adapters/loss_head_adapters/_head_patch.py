@@ -20,10 +20,8 @@ def patch_head(
     linear: nn.Module,
     repo_id: str | None = None,
     *,
-    memory_budget: float | str | None = None,
-    grad_samples: int | None = None,
     logits: Literal["on_demand", "never"] = "on_demand",
-    **load_options: Any,
+    **options: Any,
 ) -> ModelPatch:
     """Makes a model's head return a tensor that computes no logits until something needs all of them.
 
@@ -31,35 +29,39 @@ def patch_head(
 
     Args:
         linear: The head, such as `model.lm_head`. It may have PEFT's adapters.
-        memory_budget: Bytes of scratch for each call of the head, as in `linear_logprobs`.
-        grad_samples: Samples the gradient of the hidden states, as in `linear_logprobs`.
         logits: With "never", an operation that needs the dense logits raises `LoadError` instead of computing them.
-        load_options: `load`'s keywords. It also gets `repo_id`.
+        options: Those of every patch, such as `memory_budget` and `strict`, and the keywords of `load`.
     """
-    from ._logits import head_fault  # We import this late because it imports torch's compiler, which takes seconds.
+    # We import these late because they import torch's compiler, which takes seconds.
+    from ._logits import head_fault, replace_helpers
 
     may_be_dense = allows_dense(logits)
     if (fault := head_fault(linear)) is not None:
         cause = f": {fault}" if isinstance(linear, nn.Module) else ""
         raise TypeError(f"linear must be the model's head, a torch.nn.Linear, got {type(linear).__name__}{cause}")
-    patch = ModelPatch(repo_id, memory_budget, load_options, grad_samples)
-    wrap_forward(linear, patch, _Forward(patch, linear, may_be_dense))
+    patch = ModelPatch(repo_id, options)
+    wrap_forward(linear, patch, forward := HeadForward(patch, may_be_dense))
+    replace_helpers(patch)
+    forward.check_steps(linear)
     return patch
 
 
-class _Forward:
+class HeadForward:
     """Runs a call of the head, or of a copy of it, given its previous forward."""
 
-    def __init__(self, patch: ModelPatch, linear: nn.Module, may_be_dense: bool) -> None:
+    def __init__(self, patch: ModelPatch, may_be_dense: bool) -> None:
         from ._logits import Forward, Head
 
-        self._patch, self._linear = patch, weakref.ref(linear)
+        self._patch = patch
         self._head, self._forward = Head(patch, may_be_dense), Forward()  # No call of the model is known to us.
-        before_step = weakref.WeakMethod(self._before_step)
+
+    def check_steps(self, linear: nn.Module) -> None:
+        """Reports an optimizer that steps the head although the model has never called it."""
+        self._linear, before_step = weakref.ref(linear), weakref.WeakMethod(self._before_step)
         hook = register_optimizer_step_pre_hook(
             torch.compiler.disable(lambda *args: (before_step() or _nothing)(*args))
         )
-        patch.on_undo(weakref.finalize(self, hook.remove))
+        self._patch.on_undo(weakref.finalize(self, hook.remove))
 
     def __call__(self, linear: Any, own: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._patch.is_active or len(args) != 1 or kwargs:

@@ -36,7 +36,6 @@ def test_doctor_lists_the_installed_trainers(monkeypatch, capsys):
     trl, transformers = pytest.importorskip("trl"), pytest.importorskip("transformers")
     assert main(["doctor", "--json"]) == 0
     trainers = json.loads(capsys.readouterr().out)["trainers"]
-    assert {"SFT", "DPO", "GKD"} <= set(trainers["trl"].pop("only"))
     assert trainers["trl"] == {"version": trl.__version__, "served": True, "adapter": "patch_trl", "reason": None}
     assert ("megatron-core" in trainers) == (importlib.util.find_spec("megatron") is not None)
 

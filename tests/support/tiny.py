@@ -156,7 +156,7 @@ def assert_same_tensors(actual, expected, error=2e-4):
 def assert_same_training(actual, expected, error=2e-4):
     assert len(expected[0]) > 1
     for entry, reference in zip(actual[0], expected[0], strict=True):
-        assert entry == pytest.approx(reference, rel=error, abs=error / 10, nan_ok=True)
+        assert entry == pytest.approx(reference, rel=error, abs=error / 10, nan_ok=True), (entry, reference)
     assert_same_tensors(actual[1], expected[1], error)
 
 

@@ -1,6 +1,7 @@
 """Runs of TRL's trainers that must be served, in whichever release of TRL is installed."""
 
 import contextlib
+import copy
 import importlib
 import importlib.util
 import random
@@ -19,6 +20,7 @@ CE, LOGPROBS, JSD = "linear_cross_entropy", "linear_logprobs", "linear_jsd"
 GEMMA = {"family": "gemma2", "head_dim": 8, "final_logit_softcapping": 2.0}
 COHERE = {"family": "cohere", "logit_scale": 0.5}
 HEAD_LORA = {"lora": {"target_modules": ["q_proj", "lm_head"], "lora_alpha": 6}}
+SAMPLING = "OnlineDPO", "GRPO", "RLOO"
 # The trainer, its student, its options, and the functions that it must reach.
 RUNS = {
     "nll": ("SFT", GEMMA, {"loss_type": "nll"}, {LOGPROBS}),
@@ -33,9 +35,21 @@ RUNS = {
     "orpo-head-lora": ("ORPO", HEAD_LORA, {}, {LOGPROBS}),
     "cpo": ("CPO", {"family": "phi"}, {}, {LOGPROBS}),
     "simpo": ("CPO", COHERE, {"loss_type": "simpo", "cpo_alpha": 0.0}, {LOGPROBS}),
+    "dpo": ("DPO", GEMMA, {}, {LOGPROBS}),
+    "dpo-precomputed": ("DPO", {}, {"precompute_ref_log_probs": True}, {LOGPROBS}),
+    "dpo-sft": ("DPO", COHERE, {"loss_type": ["sigmoid", "sft"]}, {LOGPROBS}),
+    "kto": ("KTO", {"family": "phi", "lora": {}}, {}, {LOGPROBS}),
+    "grpo": ("GRPO", GEMMA, {"beta": 0.1, "temperature": 0.7, "num_iterations": 2}, {LOGPROBS}),
+    "rloo": ("RLOO", {"lora": {}}, {"beta": 0.1, "temperature": 1.3}, {LOGPROBS}),
     "online-dpo": ("OnlineDPO", COHERE, {}, {LOGPROBS}),
     "online-dpo-head-lora": ("OnlineDPO", HEAD_LORA, {}, {LOGPROBS}),
 }
+
+
+def fit_to_transformers():
+    """TRL 0.24 takes the pairs that transformers 5 returns for its optional packages to be True, and imports those."""
+    names = vars(importlib.import_module("trl.import_utils"))
+    names |= {name: value[0] for name, value in names.items() if name.endswith("_available") and type(value) is tuple}
 
 
 def student(lora=None, **config):
@@ -61,9 +75,17 @@ def with_summed_weight(model):
 def classes(kind):
     """Returns the trainer and its configuration, which TRL has moved between releases."""
     name = f"trl.experimental.{'online_dpo' if kind == 'OnlineDPO' else kind.lower()}"
-    is_experimental = kind != "SFT" and importlib.util.find_spec(name) is not None
+    is_experimental = kind not in ("SFT", "DPO", "KTO", "GRPO", "RLOO") and importlib.util.find_spec(name) is not None
     module = importlib.import_module(name if is_experimental else "trl")
     return getattr(module, f"{kind}Trainer"), getattr(module, f"{kind}Config")
+
+
+def reference_of(model):
+    """Returns a reference model that differs from the policy, so that a loss which leaves it out is wrong."""
+    reference = copy.deepcopy(model)
+    with torch.no_grad():
+        reference.get_output_embeddings().weight.mul_(0.9)
+    return reference
 
 
 def collate_for_gkd(rows):
@@ -75,7 +97,8 @@ def collate_for_gkd(rows):
 def trainer(kind, model, folder, data=None, **options):
     trainer_class, config_class = classes(kind)
     options = tiny.arguments(folder, **{"max_steps": 2, "gradient_accumulation_steps": 2, **options})
-    rows = {"SFT": "completions", "GKD": "tokens", "OnlineDPO": "prompts"}.get(kind, "preferences")
+    rows = "prompts" if kind in SAMPLING else {"SFT": "completions", "GKD": "tokens", "KTO": "judged"}.get(kind)
+    rows = rows or "preferences"
     others = {"train_dataset": data or tiny.dataset(rows), "processing_class": tiny.tokenizer()}
     if kind == "GKD":
         options["lmbda"] = 0.0
@@ -83,10 +106,18 @@ def trainer(kind, model, folder, data=None, **options):
     elif kind == "OnlineDPO":
         options["max_new_tokens"] = 6
         others["reward_funcs"] = tiny.even_words
+    elif kind in SAMPLING:
+        options |= {"max_completion_length": 6, "num_generations": 2}
+        others["reward_funcs"] = tiny.even_words
+    elif kind in ("DPO", "KTO"):
+        others["ref_model"] = None if hasattr(model, "peft_config") else reference_of(model)
     elif kind != "SFT":
         options |= {"max_length": 1024, "remove_unused_columns": False}
     if not hasattr(model, "warnings_issued"):  # TRL 0.24 writes to this, which transformers 5 has dropped.
         model.warnings_issued = {}
+    if kind in ("GRPO", "RLOO") and not hasattr(model, "peft_config"):  # These load their reference by its name.
+        reference_of(model).save_pretrained(f"{folder}/reference")
+        model.config._name_or_path = f"{folder}/reference"
     return trainer_class(model=model, args=config_class(**options), **others)
 
 
@@ -114,7 +145,7 @@ def serving(functions, makes_logits=False, **load_options):
 
 def check(name, folder):
     expected = train(build(name, folder))
-    with serving(RUNS[name][-1], makes_logits=name.startswith("online")):  # Sampling needs the last token's logits.
+    with serving(RUNS[name][-1], makes_logits=RUNS[name][0] in SAMPLING):  # Sampling needs the last token's logits.
         tiny.assert_same_training(train(build(name, folder)), expected)
 
 

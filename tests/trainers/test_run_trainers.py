@@ -43,15 +43,15 @@ def record(name, trainer):
 """
 
 
-def run(folder, *arguments, code, first=(), **variables):
+def run(folder, *arguments, code, first=(), status=0, start=START, **variables):
     """Returns the output, and the lines that loss-head has written to stderr. `code` goes into program.py."""
-    (folder / "program.py").write_text(START + code)
+    (folder / "program.py").write_text(start + code)
     variables = environment(folder, TRITON_INTERPRET=None, OMP_NUM_THREADS=1, **variables)
     variables["PYTHONPATH"] = os.pathsep.join(map(str, [*first, variables["PYTHONPATH"], SUPPORT]))
     process = subprocess.run(
         [*RUN, *arguments], cwd=folder, env=variables, capture_output=True, text=True, timeout=HANG_SECONDS
     )
-    assert process.returncode == 0, process.stderr[-4000:]
+    assert process.returncode == status, process.stderr[-4000:]
     lines = reports(process.stderr)
     return process.stdout, [re.sub(r" on (torch|triton)", "", line) for line in lines]
 
@@ -118,7 +118,7 @@ assert issubclass(_ChunkedLogProbFunction, torch.autograd.Function), "a second p
 @pytest.mark.parametrize(
     ("release", "code", "expected"),
     [
-        ("0.24.0", "train_sft_subclasses()", r"served \d+ with patch_trl and patch_transformers"),
+        ("0.24.0", "train_sft_subclasses()", r"served \d+ with patch_trl"),
         ("1.14.1", "train_sft_subclasses()", "served 6 with patch_trl"),
         (
             "0.24.0",
@@ -135,7 +135,7 @@ def test_an_older_trl_is_served_or_leaves_its_model_to_patch_transformers(tmp_pa
     assert re.fullmatch(f"loss-head: {expected}", "\n".join(lines))
 
 
-def test_a_refused_trl_with_a_fused_head_is_named_and_patch_trl_is_not_advised(tmp_path):
+def test_an_unknown_fused_head_of_trl_is_named_and_patch_trl_is_not_advised(tmp_path):
     code = """
 import trl.trainer.utils
 del trl.trainer.utils._supports_trl_loss_kernel
@@ -148,8 +148,8 @@ class FromLogits(trl.SFTTrainer):
 config, data = trl.SFTConfig(**tiny.arguments("out", max_steps=1)), tiny.dataset("completions")
 FromLogits(tiny.model(), config, train_dataset=data, processing_class=tiny.tokenizer()).train()
 """
-    _, (refusal, idle, report) = run(tmp_path, "--", sys.executable, "program.py", code=code)
-    assert re.search("leaves this library unpatched: patch_trl knows TRL .* differs: .*_supports_trl_loss", refusal)
+    _, (unknown, idle, report) = run(tmp_path, "--", sys.executable, "program.py", code=code)
+    assert re.search("the fused head of TRL .* is not one that we know: .*_supports_trl_loss", unknown)
     assert "pow needs dense logits" in idle
     assert not re.search("[Uu]se patch_trl", report)
 
@@ -205,3 +205,78 @@ sys.exit(child.exitcode + loads())
     output, lines = run(tmp_path, *options, "--", sys.executable, "program.py", code=code, CUDA_VISIBLE_DEVICES="")
     assert f"patches: [('snapshot', {2**26}, 30, True)]" in output
     assert lines == ["loss-head: served 3 with patch_transformers"]
+
+
+def test_a_transformers_model_outside_a_trainer(tmp_path):
+    code = """
+def steps():
+    model = tiny.model("gemma2", head_dim=8, final_logit_softcapping=2.0)
+    ids = tiny.batch()["input_ids"]
+    sampled = model.generate(ids, max_new_tokens=2, do_sample=False)
+    with torch.no_grad():  # This is a sampling loop of the program's own.
+        drawn = model(ids).logits[:, -1].softmax(-1).cumsum(-1)
+    before, optimizer = loads(), torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        model(**tiny.batch()).loss.backward()
+        logprobs = (model(ids).logits[:, :-1] / 0.7).log_softmax(-1).gather(-1, ids[:, 1:, None])
+        (-logprobs.mean()).backward()
+        optimizer.step()
+    return before, sampled, drawn + 0, tiny.trainable(model)
+"""
+    saving = "torch.save(steps(), 'ours.pt'); assert 'transformers.trainer' not in sys.modules"
+    _, lines = run(tmp_path, "--strict", "--", sys.executable, "program.py", code=code + saving)
+    assert lines == ["loss-head: served 4 with patch_transformers"]
+    exec(code, names := {"tiny": tiny, "torch": torch, "loads": int})
+    torch.testing.assert_close(torch.load(tmp_path / "ours.pt"), names["steps"](), atol=1e-5, rtol=1e-4)
+
+
+PLAIN_LOOP = """
+import sys, torch
+from torch import nn
+name, does = sys.argv[1:]
+torch.manual_seed(0)
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, head = nn.Embedding(50, 8), nn.Linear(8, 50)
+        setattr(self, name, nn.Sequential(nn.LayerNorm(8), head) if does == "nested" else head)
+    def forward(self, ids):
+        states, head = self.embedding(ids), getattr(self, name)
+        return states @ head.weight.T if does == "weight" else head(states)
+model, ids, log = Model(), torch.randint(50, (2, 6)), open("log", "w")
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(2):
+    with torch.set_grad_enabled(does != "scores"):
+        logits = model(ids)
+        loss = nn.functional.cross_entropy(logits.mT, ids) if does != "dense" else logits.square().mean()
+    if does != "scores":
+        loss.backward()
+        optimizer.step()
+    log.write(f"{loss.item():.4f} ")  # The program never closes this file.
+"""
+FAILS = "; --strict makes this a failure"
+UNNAMED = "served 0; no model has a head named lm_head. Name the head's attribute with --head, as in --head output"
+
+
+@pytest.mark.parametrize(
+    ("flags", "program", "status", "line"),
+    [
+        ("--strict", "lm_head trains", 0, "served 2 with patch_head"),
+        ("--strict", "lm_head scores", 0, "served 2 with patch_head"),
+        ("--strict --head model.output.1", "output nested", 0, "served 2 with patch_head"),
+        ("", "output trains", 0, UNNAMED),
+        ("--strict", "output scores", 1, UNNAMED + FAILS),
+        ("--strict", "lm_head weight", 1, f"served 0; the program trains without reading its head's output.*{FAILS}"),
+        ("", "lm_head dense", 0, "served 0 with patch_head; declined 2: pow needs dense logits"),
+        ("--strict", "classifier trains", 0, None),
+    ],
+)
+def test_a_plain_loop_is_served_or_told_why_not(tmp_path, monkeypatch, flags, program, status, line):
+    command = [*flags.split(), "--", sys.executable, "program.py", *program.split()]
+    _, lines = run(tmp_path, *command, code=PLAIN_LOOP, start="", status=status)
+    assert re.fullmatch(f"loss-head: {line}", lines[-1]) if line else not lines
+    ours = (tmp_path / "log").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["program.py", *program.split()])
+    exec(PLAIN_LOOP + "log.close()", {})
+    assert ours == (tmp_path / "log").read_text() != ""

@@ -1,14 +1,13 @@
 """The arguments and the handle of `patch_trl`, and the releases of TRL that it takes or refuses."""
 
+import re
 import sys
-from pathlib import Path
 
 import pytest
 
 import tiny
 from harness import FP32, head
 from loss_head_adapters import LoadError, _trl, patch_trl
-from processes import run
 from tiny import watching
 from trl_functions import distillation, left_as_found, replaceable, trl, utils  # noqa: F401
 
@@ -57,15 +56,17 @@ def test_undoing_under_someone_elses_wrapper(monkeypatch, tmp_path):
         (utils, "maybe_gather_lm_head_ctx", None, "maybe_gather_lm_head_ctx"),
     ],
 )
-def test_a_later_trl_with_other_functions_is_refused_whole(owner, name, value, message):
+@quickly
+def test_a_trl_with_other_functions_keeps_its_whole_fused_head_and_is_told_so(owner, name, value, message, tmp_path):
+    trainer = tiny.trainer("DPO", tiny.model(), tmp_path, teacher=tiny.model(), max_steps=1)
     with pytest.MonkeyPatch.context() as edits:
-        edits.setattr(trl, "__version__", "1.23.0")
         edits.delattr(owner, name) if value is None else edits.setattr(owner, name, value)
-        before = replaceable()
-        with pytest.raises(LoadError, match=rf"and 1.17.1 to 1.21, and TRL 1.23.0 differs: .*{message}") as raised:
-            patch_trl()
-        assert replaceable() == before
-        assert str(raised.value).startswith(_trl.TRL.fault())
+        before = utils._ChunkedLogProbFunction
+        assert re.search(message, _trl.unknown_head())
+        patch = patch_trl(warm_up=False, strict=True)
+    with patch, pytest.raises(LoadError, match=f"is not one that we know: .*{message}"):
+        trainer.train()
+    assert (utils._ChunkedLogProbFunction, patch.stats.served) == (before, 0)
 
 
 @quickly
@@ -79,20 +80,6 @@ def test_a_trl_before_the_first_known_one_is_refused(monkeypatch):
     monkeypatch.setattr(trl, "__version__", "0.23.1")
     with pytest.raises(LoadError, match=r"TRL 0\.23\.1 is older"):
         patch_trl()
-
-
-def test_a_real_earlier_trl_is_refused(tmp_path):
-    earlier = Path(sys.prefix, "earlier-trl")
-    if not earlier.is_dir():
-        pytest.skip("`make test` installs TRL 1.16 for this")
-    code = f"""
-sys.path.insert(0, {str(earlier)!r})
-import loss_head_adapters, pytest
-with pytest.raises(loss_head_adapters.LoadError) as raised:
-    loss_head_adapters.patch_trl()
-print(raised.value)
-"""
-    assert "knows TRL 0.24 to 1.14 and 1.17.1 to 1.21, and TRL 1.16.0 differs" in run(code, tmp_path)
 
 
 @pytest.mark.parametrize(

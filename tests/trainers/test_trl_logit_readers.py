@@ -22,7 +22,9 @@ HAS_ONLINE_DPO = importlib.util.find_spec("trl.experimental.online_dpo") is not 
 
 
 @quickly
-@pytest.mark.parametrize("name", [name for name, (kind, *_) in RUNS.items() if kind != "SFT"])
+@pytest.mark.parametrize(
+    "name", [name for name, (kind, *_) in RUNS.items() if kind in ("GKD", "ORPO", "CPO", "OnlineDPO")]
+)
 def test_a_trainer_learns_and_logs_what_it_does_unpatched(name, tmp_path):
     if RUNS[name][0] == "OnlineDPO" and not HAS_ONLINE_DPO:
         pytest.skip("TRL 1.21 has no online DPO")
@@ -138,12 +140,12 @@ def test_patches_stack_and_come_off(tmp_path):
 
 
 @quickly
-def test_a_trainer_whose_functions_differ_is_left_alone_and_named(monkeypatch, tmp_path):
+def test_a_trainer_whose_functions_differ_is_left_alone_and_says_why(monkeypatch, tmp_path):
     def other_loss(student_logits, teacher_logits, **_):
         return torch.nn.functional.mse_loss(student_logits, teacher_logits)
 
     monkeypatch.setattr(classes("GKD")[0], "generalized_jsd_loss", staticmethod(other_loss))
-    with patch_trl(warm_up=False) as patch, pytest.warns(FallbackWarning, match="differs.*generalized_jsd_loss takes"):
+    with patch_trl(warm_up=False) as patch, pytest.warns(FallbackWarning, match="mse_loss needs dense logits"):
         build("gkd", tmp_path, **ONE_STEP).train()
     assert patch.stats.served == 0
 
@@ -157,4 +159,3 @@ def test_which_trainers_are_served():
 
     served = [_trl.serves(cls) for cls in (Derived, trl.DPOTrainer, trl.RewardTrainer, SFTTrainer)]
     assert served == [True, True, False, False]
-    assert ("OnlineDPO" in _trl.served_trainers()) == HAS_ONLINE_DPO

@@ -1,4 +1,4 @@
-"""SFT of the TRL releases that Axolotl and LLaMA-Factory pin, each in a process of its own."""
+"""The trainers of the TRL releases that Axolotl and LLaMA-Factory pin, each in a process of its own."""
 
 import sys
 from pathlib import Path
@@ -55,10 +55,61 @@ print("done")
 """
 
 
-@pytest.mark.parametrize("version", RELEASES)
-def test_an_older_release_is_served(version, tmp_path):
+def run_in(version, code, tmp_path, names=()):
     folder = Path(sys.prefix, f"trl-{version}")
     if not folder.is_dir():
         pytest.skip(f"`make test` installs TRL {version} for this")
-    setting = f"sys.path[:0] = {[str(folder), str(SUPPORT)]!r}\nversion, names = {version!r}, {RELEASES[version]!r}"
-    assert run(setting + CODE, tmp_path, TRITON_INTERPRET=None).endswith("done\n")
+    setting = f"sys.path[:0] = {[str(folder), str(SUPPORT)]!r}\nversion, names = {version!r}, {names!r}"
+    assert run(setting + code, tmp_path, TRITON_INTERPRET=None).endswith("done\n")
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_an_older_release_is_served(version, tmp_path):
+    run_in(version, CODE, tmp_path, RELEASES[version])
+
+
+POST_TRAINING = """
+import tiny, torch, trl, trl_runs
+from loss_head_adapters import patch_trl
+trl_runs.fit_to_transformers()
+for name in names:
+    trl_runs.check(name, ".")
+
+# From the second step on, each call of a model takes one pass: here the policy's and the reference's.
+trainer, counts = trl_runs.build("dpo", ".", max_steps=3, gradient_accumulation_steps=1), []
+class Counting(tiny.transformers.TrainerCallback):
+    def on_step_end(self, *_, **__):
+        counts.append(patch.stats.served)
+trainer.add_callback(Counting())
+with patch_trl(warm_up=False, strict=True) as patch:
+    trainer.train()
+assert [counts[1] - counts[0], counts[2] - counts[1]] == [2, 2], counts
+
+if torch.cuda.is_available() and version == "1.14.1":  # There the stock runs above have taken TRL's Triton Function.
+    logits = torch.zeros(2, 3, device="cuda", requires_grad=True)
+    scores = trl.trainer.utils.selective_log_softmax(logits, logits.argmax(1))
+    assert isinstance(scores.grad_fn, torch.autograd.function.BackwardCFunction)
+print("done")
+"""
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_its_preference_and_rl_trainers_are_served(version, tmp_path):
+    run_in(version, POST_TRAINING, tmp_path, ["dpo", "dpo-precomputed", "dpo-sft", "kto", "grpo", "rloo"])
+
+
+UNKNOWN_HEAD = """
+import pytest, tiny, trl_runs
+from loss_head_adapters import FallbackWarning, LoadError, patch_trl
+trl_runs.check("orpo", ".")
+trainer = tiny.trainer("SFT", tiny.model(), ".", max_steps=1)
+with patch_trl(warm_up=False), pytest.warns(FallbackWarning, match="fused head of TRL 1.16.0 is not one that we know"):
+    trainer.train()
+with patch_trl(warm_up=False, strict=True), pytest.raises(LoadError, match="is not one that we know"):
+    trainer.train()
+print("done")
+"""
+
+
+def test_a_release_with_another_fused_head_has_its_logits_served(tmp_path):
+    run_in("1.16.0", UNKNOWN_HEAD, tmp_path)

@@ -145,6 +145,14 @@ def _budget(text: str) -> float | str:
     return float(size[1]) * _UNITS[size[2]]
 
 
+def _head(text: str) -> str:
+    """Takes an attribute's name, or a path such as `model.output.0.weight` whose last name that is."""
+    names = [name for name in text.strip().removesuffix(".weight").split(".") if not name.isdecimal()]
+    if not names or not all(name.isidentifier() for name in names):
+        raise argparse.ArgumentTypeError(f"expected the name of an attribute, such as lm_head, got {text!r}")
+    return names[-1]
+
+
 def _run_program(arguments: argparse.Namespace) -> int:
     if not arguments.command or not arguments.command[0]:
         raise ValueError("name the command to run, as in: loss-head run -- python train.py")
@@ -154,6 +162,7 @@ def _run_program(arguments: argparse.Namespace) -> int:
     request = Request(repo_id, version, revision, snapshot, timeout)
     request.check()  # The program may work for minutes before it loads the kernels.
     flags = {"warm_up": arguments.warm_up, "strict": arguments.strict, "memory_budget": arguments.memory_budget}
+    flags["head"] = arguments.head
     if arguments.grad_samples is not None:
         flags["grad_samples"] = check_count("--grad-samples", arguments.grad_samples, 1)
     options = request._asdict() | flags | {"snapshot": snapshot and str(snapshot)}
@@ -191,6 +200,7 @@ def _parser() -> argparse.ArgumentParser:
     run.usage = "%(prog)s [options] -- COMMAND..."
     run.add_argument("--memory-budget", type=_budget, metavar="SIZE", help="scratch for each call: 2GiB, inf or auto")
     run.add_argument("--grad-samples", type=int, metavar="N", help="sample the hidden states' gradient; try 3000")
+    run.add_argument("--head", type=_head, metavar="NAME", help="the attribute that holds the head (default: lm_head)")
     run.add_argument("--strict", action="store_true", help="raise wherever there would be a fallback")
     run.add_argument("--no-warm-up", dest="warm_up", action="store_false", help="skip the check of each first call")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")

@@ -54,8 +54,7 @@ def _trainers() -> dict[str, dict[str, Any]]:
                 "version": version,
                 "served": fault is None,
                 "adapter": library.integration.adapter,
-                "reason": fault,
-                "only": [] if fault else library.served_trainers(),
+                "reason": fault or library.gap(),
             }
     return trainers
 
@@ -152,7 +151,7 @@ def as_text(report: dict[str, Any]) -> str:
     rows = [*report["versions"].items()]
     for name, trainer in report["trainers"].items():
         verdict = f"served by {trainer['adapter']}" if trainer["served"] else f"not served: {trainer['reason']}"
-        verdict += f" in {', '.join(trainer['only'])}" if trainer["only"] else ""
+        verdict += f", but {trainer['reason']}" if trainer["served"] and trainer["reason"] else ""
         rows.append((name, f"{trainer['version']}, {verdict}"))
     lists = ("versions", "trainers", "problems")
     rows += [(name.replace("_", " "), value) for name, value in report.items() if name not in lists]

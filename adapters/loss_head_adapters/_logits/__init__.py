@@ -3,6 +3,7 @@
 from .direct import is_deferred, is_plain_product, linear_function, token_scores
 from .graph import saved_tensor_hooks
 from .head import Head
+from .helpers import IGNORED, replace_helpers
 from .history import Forward, History
 from .layers import head_fault, operands_of_call
 from .operands import Operands, kept_gathered
@@ -10,6 +11,7 @@ from .peft_heads import Layers
 from .tensor import Logits
 
 __all__ = [
+    "IGNORED",
     "Forward",
     "Head",
     "History",
@@ -22,6 +24,7 @@ __all__ = [
     "kept_gathered",
     "linear_function",
     "operands_of_call",
+    "replace_helpers",
     "saved_tensor_hooks",
     "token_scores",
 ]

@@ -117,6 +117,13 @@ class Call:
         with contextlib.suppress(LoadError):  # If they cannot be computed now, their use will say so.
             self.compute("keeping them past the head's next call")
 
+    def compute_for_generation(self) -> None:
+        """A sampling loop reads the last position first, with no gradient. It gets the stock logits, and no warning."""
+        is_unread = not (self.passes.answered or self.passes.waiting or self.has_given_operands)
+        if self.allows_dense and is_unread and not self.modes.grad:
+            self.held.start_check()()
+            compute_all(self.buffers)
+
     def compute(self, why: str) -> None:
         """Computes the dense logits. `why` names the use that needs them, or is a sentence that starts with "the"."""
         reason = why if why.startswith("the ") else f"{why} needs dense logits"

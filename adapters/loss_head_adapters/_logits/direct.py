@@ -5,6 +5,7 @@ Arguments move to the head's device, and results to the device of the logits.
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -30,6 +31,11 @@ def _rows_of(logits: Any) -> Rows | None:
 def is_deferred(logits: Any) -> bool:
     """Returns whether the functions of this file can take `logits`."""
     return _rows_of(logits) is not None and logits._is_servable()
+
+
+def one_pass(logits: Any) -> AbstractContextManager[None]:
+    """The reads of these logits inside the block take one pass, at its end."""
+    return logits._call.passes.together()
 
 
 def is_plain_product(logits: Any) -> bool:
@@ -94,7 +100,7 @@ def token_scores(logits: Any, labels: Tensor | None, ids: Tensor, outputs: list[
     # A gather of one entry reads it as a label.
     one = read("logprobs", labels=ids[..., 0], top_k=1)
     reads["ids"] = one if count == 1 else read("id_logprobs", ids.shape, ids=ids, top_k=count)
-    with call.passes.together():
+    with one_pass(logits):
         found = {
             name: scores_of(logits.detach() if name == "log_sum_sq_probs" else logits, call, [each])
             for name, each in reads.items()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 # The Functions and hooks of these modules only start their own work in backward, and leave the gradient as it is.
-_SHARDERS = ("torch.distributed.", "torch.nn.parallel.distributed", "deepspeed.")
+_SHARDERS = ("torch.distributed.", "torch.nn.parallel.distributed", "deepspeed.", "lightning.fabric.wrappers")
 # The search for the head stops after this many nodes, since a sharder's node also leads into the decoder.
 _MOST_NODES = 32
 _autograd: Any = torch._C._autograd

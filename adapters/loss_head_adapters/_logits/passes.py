@@ -107,9 +107,12 @@ class Passes:
         if self._are_more_coming:
             return True
         if not self._modes.grad:
-            # Without a gradient a read waits only for ids. A pass of all the tokens can score labels that come later.
+            # Without a gradient a read waits only for targets that earlier calls have brought. A pass of all the tokens
+            # can score labels that come later, though not to the same last bit.
             history.top_k = max(history.top_k, int(history.has_pieces and self._patch.loaded.kernels.takes("top_k")))
-            if not history.has_ids or any(other.ids is not None for other in (*self.answered, *self.waiting)):
+            reads = *self.answered, *self.waiting
+            lacks_ids = history.has_ids and all(other.ids is None for other in reads)
+            if not lacks_ids and (not history.has_labels or any(other.has_targets for other in reads)):
                 self._run_waiting()
         elif not self._expects_labels(read):
             self._run_waiting()

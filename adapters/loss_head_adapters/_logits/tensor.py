@@ -111,6 +111,8 @@ class Logits(Deferred):
 
 
 def _read_or_call(logits: Logits, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function is Tensor.__getitem__ and _is_last_position(logits, args[1]):
+        logits._call.compute_for_generation()
     plan = READS.get(function) if logits.numel() or function in _LOSSES else None
     if plan is not None and (rows := logits._rows()) is not None:
         try:
@@ -127,6 +129,15 @@ def _read_or_call(logits: Logits, function: Any, args: tuple[Any, ...], kwargs: 
     if function in _ADDS and len(args) == 2 and not kwargs and (biased := _plus_learned_bias(*args)) is not None:
         return biased
     return function(*args, **kwargs)
+
+
+def _is_last_position(logits: Logits, index: Any) -> bool:
+    """Returns whether the index takes the last position alone, as `logits[:, -1]` and `logits[0, -1:, :]` do."""
+    index = index if isinstance(index, tuple) else (index,)
+    if logits.ndim < 2 or len(index) < logits.ndim - 1 or (rows := logits._rows()) is None or rows.kind != LOGITS:
+        return False
+    position = index[-2:][0] if index[0] is ... else index[logits.ndim - 2]
+    return isinstance(position, (int, slice, list)) and position in (-1, slice(-1, None), [-1])
 
 
 def _plus_learned_bias(logits: Logits, bias: Any) -> Logits | None:

@@ -28,10 +28,8 @@ def patch_megatron(
     cross_entropy: bool = True,
     *,
     repo_id: str | None = None,
-    memory_budget: float | str | None = None,
-    grad_samples: int | None = None,
     skip_ignored: bool = False,
-    **load_options: Any,
+    **options: Any,
 ) -> Patch:
     """Gives Megatron-Core's models this head, whether they are built already or not.
 
@@ -39,17 +37,16 @@ def patch_megatron(
         fused_linear_cross_entropy: Labelled forwards of GPTModel and HybridModel go from hidden states to the loss,
             also in the heads of multi-token prediction.
         cross_entropy: The loss from logits, whichever implementation the config names, is `token_logprobs`.
-        memory_budget: Bytes of scratch for each call of the fused head. The default is unlimited.
-        grad_samples: The fused head samples the hidden states' gradient, as in `linear_logprobs`.
         skip_ignored: Tokens with a negative label cost no GEMM time, for one host sync in each forward.
-        load_options: `load`'s keywords. It also gets `repo_id`.
+        options: Those of every patch, such as `memory_budget` and `strict`, and the keywords of `load`.
+            The default budget is unlimited.
 
     Raises:
         LoadError: Megatron-Core is missing, or its methods differ from those we know. Nothing is patched then.
     """
     check_flags(fused_linear_cross_entropy=fused_linear_cross_entropy, cross_entropy=cross_entropy)
     check_flags(skip_ignored=skip_ignored)
-    patch = MEGATRON.new_patch(repo_id, memory_budget, load_options, grad_samples)
+    patch = MEGATRON.new_patch(repo_id, options)
     processor, fused = OutputProcessor(patch, skip_ignored), forward.SEAMS if fused_linear_cross_entropy else ()
     forwards = Forwards(patch, dict(seam.owner_and_name() for seam in fused), cross_entropy)
     for seam in fused:
@@ -68,10 +65,8 @@ def patch_megatron(
 def megatron_output_processor(
     *,
     repo_id: str | None = None,
-    memory_budget: float | str | None = None,
-    grad_samples: int | None = None,
     skip_ignored: bool = False,
-    **load_options: Any,
+    **options: Any,
 ) -> OutputProcessor:
     """Returns the fused head, for `model(..., labels=labels, output_processor=processor)`. Nothing is patched.
 
@@ -79,4 +74,4 @@ def megatron_output_processor(
     """
     check_flags(skip_ignored=skip_ignored)
     MEGATRON.check_release()
-    return OutputProcessor(Patch(repo_id, memory_budget, load_options, grad_samples), skip_ignored)
+    return OutputProcessor(Patch(repo_id, options), skip_ignored)

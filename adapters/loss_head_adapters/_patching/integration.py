@@ -63,7 +63,7 @@ class Integration:
         if (fault := self.fault()) is not None:
             raise LoadError(f"{fault}. Nothing was patched")
         if self.tested is not None and not _is_among(self.version, self.tested):
-            same = "the functions that the patch replaces take the same parameters"
+            same = "the patch replaces only functions that take the same parameters"
             warn_at_caller(f"{self._known}. {self.name} {self.version} is untested, but {same}", UserWarning)
 
     def new_patch(self, *arguments: Any) -> Patch:

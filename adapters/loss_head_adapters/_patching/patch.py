@@ -59,6 +59,11 @@ class Options(NamedTuple):
     memory_budget: float | str | None
     grad_samples: int | None
 
+    @classmethod
+    def checked(cls, memory_budget: Any, grad_samples: Any) -> Options:
+        samples = None if grad_samples is None else check_count("grad_samples", grad_samples, 1)
+        return cls(_checked_budget(memory_budget), samples)
+
 
 class Patch:
     """The handle that an adapter returns. A program uses `undo`, `stats` and `loaded`, and the rest is for adapters.
@@ -68,22 +73,23 @@ class Patch:
 
     stack: Collection[Patch] = ()  # The same adapter's patches that are not undone, in the order of their making.
 
-    def __init__(
-        self,
-        repo_id: str | None,
-        memory_budget: float | str | None,
-        load_options: dict[str, Any],
-        grad_samples: int | None = None,
-    ) -> None:
-        samples = None if grad_samples is None else check_count("grad_samples", grad_samples, 1)
-        self.options = Options(_checked_budget(memory_budget), samples)
-        self._loaded = load(repo_id, **load_options)
-        self._loaded.kernels.understood({"grad_samples": samples})  # This raises before the job starts.
-        self.is_strict, self.is_active = load_options.get("strict", False), True
+    loads_at_once = True
+
+    def __init__(self, repo_id: str | None, options: dict[str, Any]) -> None:
+        """`options` are the fields of `Options`, and the keywords of `load`."""
+        self.options = Options.checked(**{name: options.get(name) for name in Options._fields})
+        self._source = repo_id, {name: value for name, value in options.items() if name not in Options._fields}
+        self._loaded = self._load() if self.loads_at_once else None
+        self.is_strict, self.is_active = options.get("strict", False), True
         self.step, self._stats = Progress(), Stats()
         self.warned: set[str] = set()
         self._cleanups: list[Callable[[], object]] = []
         self._register()
+
+    def _load(self) -> Loaded:
+        loaded = load(self._source[0], **self._source[1])
+        loaded.kernels.understood(self.options._asdict())  # This raises before the job starts.
+        return loaded
 
     def _register(self) -> None:
         self._key = str(next(_serials))
@@ -101,7 +107,14 @@ class Patch:
     @property
     def loaded(self) -> Loaded:
         """What `load` returned."""
+        if self._loaded is None:
+            self._loaded = self._load()
         return self._loaded
+
+    @property
+    def backend(self) -> str | None:
+        """The backend of the kernels, or None if they have not been loaded."""
+        return None if self._loaded is None else self._loaded.backend
 
     @property
     def stats(self) -> Stats:
@@ -145,8 +158,8 @@ class Patch:
             # An op counts each run of the graph. The kernels read its result, or it would be removed as dead code.
             name = "mask" if function == "linear_jsd" else "labels"
             keywords[name] = _count_served(keywords[name], self._key, is_head and torch.is_grad_enabled())
-            return getattr(self._loaded.kernels, function)(*args, **keywords)
-        result = getattr(self._loaded.kernels, function)(*args, **keywords)
+            return getattr(self.loaded.kernels, function)(*args, **keywords)
+        result = getattr(self.loaded.kernels, function)(*args, **keywords)
         self._stats.served, self.step.is_served = self._stats.served + 1, True
         if is_head:
             keep_fp32_outputs()
@@ -220,17 +233,19 @@ class SharedReplacements:
 
     def __init__(self) -> None:
         self._patches: weakref.WeakSet[Patch] = weakref.WeakSet()
-        self._cleanups: list[Callable[[], None]] = []
+        self._cleanups: dict[tuple[Any, str], Callable[[], None]] = {}
 
     def join(self, patch: Patch, replacements: Iterable[tuple[Any, str, Callable[..., Any]]]) -> None:
-        """Each replacement holds the arguments of `Patch.replace`. Only the first patch's are used."""
+        """Each replacement holds the arguments of `Patch.replace`. One that is in already stays as it is."""
 
         def leave() -> None:
             self._patches.discard(patch)
             while self._cleanups and not self._patches:
-                self._cleanups.pop()()
+                self._cleanups.popitem()[1]()
 
-        self._patches.add(patch)
-        patch.on_undo(leave)
-        if not self._cleanups:
-            self._cleanups += [replace(*replacement, lambda: bool(self._patches)) for replacement in replacements]
+        if patch not in self._patches:
+            self._patches.add(patch)
+            patch.on_undo(leave)
+        for owner, name, ours in replacements:
+            if (owner, name) not in self._cleanups:
+                self._cleanups[owner, name] = replace(owner, name, ours, lambda: bool(self._patches))

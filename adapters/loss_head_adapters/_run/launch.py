@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .._common.errors import LoadError
-from .libraries import LIBRARIES
+from .libraries import HOOKS
 
 _STARTUP = str(Path(__file__).resolve().with_name("startup"))
 
@@ -31,7 +31,7 @@ def environment(options: dict[str, Any]) -> dict[str, str]:
         raise LoadError(f"PYTHONPATH cannot name {_STARTUP}. Install loss-head in a folder without {os.pathsep!r}")
     given = os.environ.get("PYTHONPATH")
     others = [entry for entry in given.split(os.pathsep) if entry != _STARTUP] if given else []
-    request = {"modules": sorted({library.module for library in LIBRARIES}), "options": options}
+    request = {"modules": sorted({name for name, _ in HOOKS}), "options": options}
     return {**os.environ, "PYTHONPATH": os.pathsep.join([_STARTUP, *others]), "LOSS_HEAD_RUN": json.dumps(request)}
 
 

@@ -10,9 +10,9 @@ from .._megatron import MEGATRON
 from .._patching.integration import Integration
 from .._torchtitan import TORCHTITAN
 from .._transformers import TRANSFORMERS
-from .._trl import TRL, served_trainers
+from .._trl import TRL, unknown_head
 from .._verl import VERL
-from . import megatron, torchtitan, trainers, verl
+from . import megatron, models, torchtitan, trainers, verl
 from .patcher import Patcher
 
 
@@ -23,21 +23,27 @@ class Library(NamedTuple):
         module: A module that the program imports before it can use the library.
         hook: Gets that module, and makes the library's first use call `Patcher.ensure`. It must load no kernels,
             because launchers and dataloader workers import the same modules as the ranks that train.
-        served_trainers: Names them, where the adapter serves only some of a release's trainers.
+        gap: Says what the adapter cannot serve in a release that it takes, if anything.
     """
 
     integration: Integration
     module: str
     hook: Callable[[Any, Patcher], None]
-    served_trainers: Callable[[], list[str]] = list
+    gap: Callable[[], str | None] = lambda: None
 
 
 LIBRARIES = (
     Library(TRANSFORMERS, "transformers.trainer", trainers.hook_runs),
-    Library(TRL, "transformers.trainer", trainers.hook_construction, served_trainers),
+    Library(TRL, "transformers.trainer", trainers.hook_construction, unknown_head),
     Library(MEGATRON, "megatron.core.models.common.language_module.language_module", megatron.hook_models),
     Library(TORCHTITAN, "torchtitan.trainer", torchtitan.hook_trainers),
     Library(VERL, "verl", verl.hook_engines),
+)
+# Each module that `loss-head run` waits for, with its hook. The first two serve models outside any trainer.
+HOOKS = (
+    ("torch", models.hook_torch),
+    ("transformers.modeling_utils", models.hook_transformers),
+    *((library.module, library.hook) for library in LIBRARIES),
 )
 _patchers: list[Patcher] = []
 
@@ -46,6 +52,6 @@ def on_import(module: ModuleType, options: dict[str, Any]) -> None:
     """Hooks the libraries of a module that the program has just imported. `sitecustomize` calls it."""
     if not _patchers:
         _patchers.append(Patcher(options))
-    for library in LIBRARIES:
-        if library.module == module.__name__:
-            library.hook(module, _patchers[0])
+    for name, hook in HOOKS:
+        if name == module.__name__:
+            hook(module, _patchers[0])

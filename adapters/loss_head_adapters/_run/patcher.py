@@ -4,35 +4,45 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import functools
 import multiprocessing.util
 import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .._common.errors import LoadError, warn_of_fallback
 from .._loading.load import SharedLoad
-from .._loading.loaded import Loaded
 from .._patching.integration import Integration
 from .._patching.patch import Patch, Stats
+
+_Patch = TypeVar("_Patch", bound=Patch)
 
 
 class _Record(NamedTuple):
     """What we keep of a patch. The patch itself is not kept, so that a model's patch is collected with the model."""
 
     name: str
-    loaded: Loaded
+    backend: Callable[[], str | None]  # This gives None for a patch that has not needed the kernels yet.
     stats: Stats
     warned: set[str]
 
 
 class Patcher:
-    """Makes each patch that the program needs, with the command's options and one `load`."""
+    """Makes each patch that the program needs, with the command's options and one `load`.
+
+    Attributes:
+        options: The keywords of every adapter.
+        head: The value of `--head`.
+        why_idle: Says why a process that trains or scores has served nothing. It returns None for any other process.
+    """
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._options, self._load = options, SharedLoad()
+        self.options, self.shared_load = dict(options), SharedLoad()
+        self.head: str | None = self.options.pop("head", None)
+        self.why_idle: Callable[[], str | None] = lambda: None
         self._ours: weakref.WeakSet[Patch] = weakref.WeakSet()
         self._records: dict[int, _Record] = {}
         self._refusals: list[str] = []
@@ -48,14 +58,14 @@ class Patcher:
         if theirs := [patch for patch in present if patch not in self._ours]:
             for patch in present:
                 if patch in theirs:
-                    self._count(patch, f"the program's own {adapter.__name__}")
+                    self.count(patch, f"the program's own {adapter.__name__}")
                 else:
                     self._withdraw(patch)
         elif not present:
-            with self._load.in_effect():
-                patch = adapter(*args, **self._options, **keywords)
+            with self.shared_load.in_effect():
+                patch = adapter(*args, **self.options, **keywords)
             self._ours.add(patch)
-            self._count(patch, adapter.__name__)
+            self.count(patch, adapter.__name__)
 
     def ensure_library(self, integration: Integration, adapter: Callable[..., Patch]) -> None:
         """Patches a library that no other adapter can serve, or reports that this one refuses its release."""
@@ -66,11 +76,11 @@ class Patcher:
 
     def refused(self, fault: str, *, has_substitute: bool) -> None:
         """Notes that an adapter refuses the installed release. Without another adapter to try, that is a fallback."""
-        if not has_substitute and self._options["strict"]:
+        if not has_substitute and self.options["strict"]:
             raise LoadError(f"{fault}. --strict does not allow the stock path")
         if fault not in self._refusals:
             self._refusals.append(fault)
-            self._report_at_exit()
+            self.report_at_exit()
             if not has_substitute:
                 warn_of_fallback(f"loss-head leaves this library unpatched: {fault}")
 
@@ -79,32 +89,57 @@ class Patcher:
         if patch.stats == Stats():
             del self._records[id(patch.stats)]
 
-    def _count(self, patch: Patch, name: str) -> None:
-        self._records[id(patch.stats)] = _Record(name, patch.loaded, patch.stats, patch.warned)
-        self._report_at_exit()
+    def count(self, patch: _Patch, name: str, is_lazy: bool = False) -> _Patch:
+        """Adds the patch's counts to the line at exit."""
+        source = patch if is_lazy else patch.loaded
+        self._records[id(patch.stats)] = _Record(name, lambda: source.backend, patch.stats, patch.warned)
+        self.report_at_exit()
+        return patch
 
-    def _report_at_exit(self) -> None:
+    def report_at_exit(self) -> None:
         if self._reporting_pid != os.getpid():
             self._reporting_pid = os.getpid()
             # Unlike `atexit`, this also runs in a rank that multiprocessing has forked, and only in this process.
-            multiprocessing.util.Finalize(None, self.report, exitpriority=0)
+            multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
 
-    def report(self) -> None:
-        rank = os.environ.get("RANK")
-        line = f"loss-head{'' if rank is None else f' (rank {rank})'}: {self._summary()}\n"
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # The program may have closed the stream.
-            sys.stderr.flush()
-        with contextlib.suppress(OSError):
-            os.write(2, line.encode(errors="replace"))  # One write keeps the lines of several ranks apart.
+    def _exit(self) -> None:
+        if self.report() and self.options["strict"]:
+            _fail_at_exit()
 
-    def _summary(self) -> str:
-        records = self._records.values()
-        declined: collections.Counter[str] = collections.Counter()
-        for record in records:
-            declined.update(record.stats.declined)
-        names = " and ".join(dict.fromkeys(f"{record.name} on {record.loaded.backend}" for record in records))
-        parts = [f"served {sum(record.stats.served for record in records)}" + (f" with {names}" if names else "")]
+    def report(self) -> bool:
+        """Writes the line, if there is anything to say. Returns whether the process has missed the kernels."""
+        records = [record for record in self._records.values() if record.backend() or record.stats != Stats()]
+        served = sum(record.stats.served for record in records)
+        declined = sum((collections.Counter(record.stats.declined) for record in records), collections.Counter[str]())
+        warned = {message for record in records for message in record.warned}
+        # A program that has imported the kernels by itself calls them without us.
+        has_own_kernels = "loss_head" in sys.modules and not any(record.backend() for record in records)
+        cause = None if served or warned or has_own_kernels else self.why_idle()
+        if not (records or self._refusals or cause):
+            return False
+        has_missed = not served and bool(warned or cause) and not has_own_kernels
+        names = (f"{record.name} on {backend}" if (backend := record.backend()) else record.name for record in records)
+        parts = [f"served {served}" + (f" with {' and '.join(dict.fromkeys(names))}" if records else "")]
         parts += [f"declined {count}: {why}" for why, count in declined.items()]
-        # Some trainers turn off all warnings, so the idle check's are repeated here.
-        parts += sorted({message for record in records for message in record.warned} - declined.keys())
-        return " ".join("; ".join([*parts, *self._refusals]).split())
+        parts += sorted(warned - declined.keys())  # Some trainers turn off all warnings, so these are repeated here.
+        parts += [*self._refusals, *([cause] if cause and not declined else [])]
+        parts += ["--strict makes this a failure"] if has_missed and self.options["strict"] else []
+        rank = os.environ.get("RANK")
+        _write(f"loss-head{'' if rank is None else f' (rank {rank})'}: {' '.join('; '.join(parts).split())}\n")
+        return has_missed
+
+
+def _write(line: str) -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # The program may have closed the stream.
+        sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        os.write(2, line.encode(errors="replace"))  # One write keeps the lines of several ranks apart.
+
+
+def _fail_at_exit() -> None:
+    """Makes the exit status 1, which Python no longer lets us choose. The program's files are still written first."""
+    if multiprocessing.parent_process() is not None:  # multiprocessing is about to end this process in the same way.
+        multiprocessing.util._flush_std_streams()  # type: ignore[attr-defined]
+        os._exit(1)
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], 1, None)

@@ -9,7 +9,8 @@ from .._patching.replacing import replace
 from .._patching.wrapping import is_patched
 from .._transformers import TRANSFORMERS, idle, patch_transformers
 from .._transformers.models import language_model
-from .._trl import TRL, has_fused_head, patch_trl, serves
+from .._trl import TRL, patch_trl, serves
+from .models import models_of
 from .patcher import Patcher
 
 
@@ -39,6 +40,7 @@ def hook_runs(module: Any, patcher: Patcher) -> None:
         return theirs(trainer, *args, **kwargs)
 
     idle.follow_trainers(module.Trainer)
+    models_of(patcher).meet_trainers()
     # A subclass may override the whole training loop, but it still sends the event.
     replace(module.CallbackHandler, "on_train_begin", on_train_begin, lambda: True)
     replace(module.Trainer, "evaluate", evaluate, lambda: True)
@@ -53,21 +55,11 @@ def _patch_trl(patcher: Patcher, trainer_class: type) -> bool:
 
 
 def _patch_trainer(patcher: Patcher, trainer: Any) -> None:
-    if _patch_trl(patcher, type(trainer)) and not _may_take_the_models_loss(trainer):
+    if _patch_trl(patcher, type(trainer)):
         return
     if (model := language_model(trainer.model)) is None:
         return  # A classifier or a reward model has no logits to save.
-    if (fault := patcher.fault_of(TRL) if idle.is_from_trl(trainer) else None) is not None:
-        # TRL's fused head bypasses the model's own loss, and only that can `patch_transformers` serve.
-        has_substitute = not has_fused_head() or _may_take_the_models_loss(trainer)
-        patcher.refused(fault, has_substitute=has_substitute)
-        if not has_substitute:
-            return
+    if idle.is_from_trl(trainer) and (fault := patcher.fault_of(TRL)) is not None:
+        patcher.refused(fault, has_substitute=True)
     present = [patch for patch in TRANSFORMERS.patches if is_patched(model, patch)]
     patcher.ensure(patch_transformers, present, model)
-
-
-def _may_take_the_models_loss(trainer: Any) -> bool:
-    """A subclass of TRL's trainer may bypass TRL's loss. Under `chunked_nll` the model's own loss is TRL's too."""
-    home = getattr(trainer.compute_loss, "__module__", None) or ""
-    return not home.startswith(("trl.", "transformers.")) and getattr(trainer.args, "loss_type", None) != "chunked_nll"

@@ -24,25 +24,19 @@ TORCHTITAN = Integration("torchtitan", "torchtitan", "torchtitan", "patch_torcht
 def patch_torchtitan(
     repo_id: str | None = None,
     *,
-    memory_budget: float | str | None = None,
-    grad_samples: int | None = None,
     skip_ignored: bool = False,
-    **load_options: Any,
+    **options: Any,
 ) -> Patch:
     """Gives every `ChunkedLossWrapper` of torchtitan's this head, whether it is built already or not.
 
     Args:
-        memory_budget: Bytes of scratch for each call of the head, or "auto", as in `linear_cross_entropy`.
-        grad_samples: Samples the gradient of the hidden states, as in `linear_logprobs`.
         skip_ignored: Ignored tokens cost no GEMM time, for one host sync in each call outside a CUDA graph.
-        load_options: `load`'s keywords. It also gets `repo_id`.
+        options: Those of every patch, such as `memory_budget` and `strict`, and the keywords of `load`.
 
     Raises:
         LoadError: torchtitan is missing, or its methods differ from those we know. Nothing is patched then.
     """
-    head = new_head(
-        repo_id, memory_budget=memory_budget, grad_samples=grad_samples, skip_ignored=skip_ignored, **load_options
-    )
+    head = new_head(repo_id, skip_ignored=skip_ignored, **options)
     from torchtitan.components.loss import ChunkedLossWrapper
 
     head.patch.replace(ChunkedLossWrapper, "__call__", head.call)
@@ -52,13 +46,11 @@ def patch_torchtitan(
 def new_head(
     repo_id: str | None = None,
     *,
-    memory_budget: float | str | None = None,
-    grad_samples: int | None = None,
     skip_ignored: bool = False,
-    **load_options: Any,
+    **options: Any,
 ) -> Head:
     """Loads the kernels and starts the idle check, but changes no loss. It takes `patch_torchtitan`'s arguments."""
     check_flags(skip_ignored=skip_ignored)
-    patch = TORCHTITAN.new_patch(repo_id, memory_budget, load_options, grad_samples)
+    patch = TORCHTITAN.new_patch(repo_id, options)
     idle.watch(patch)
     return Head(patch, skip_ignored)

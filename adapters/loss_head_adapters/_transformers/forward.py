@@ -86,6 +86,10 @@ def deferring(model: nn.Module, head: Head, own: Callable[..., Any] | None = Non
             head.patch.decline(WHOLE_GRAPH)
 
 
+def is_deferring(model: nn.Module) -> bool:
+    return model in _threads
+
+
 class _Block:
     def __init__(self, head: Head, model: Any, own: Callable[..., Any]) -> None:
         self._head, self._model, self._own, self._thread = head, model, own, threading.get_ident()

@@ -52,10 +52,8 @@ def patch_transformers(
     model: nn.Module,
     repo_id: str | None = None,
     *,
-    memory_budget: float | str | None = None,
-    grad_samples: int | None = None,
     logits: Literal["on_demand", "never"] | None = "on_demand",
-    **load_options: Any,
+    **options: Any,
 ) -> ModelPatch:
     """Makes `model` return logits that are not computed until something needs all of them.
 
@@ -63,20 +61,18 @@ def patch_transformers(
 
     Args:
         model: A transformers language model, or a wrapper of one such as PEFT's or DDP.
-        memory_budget: Bytes of scratch for each call of the head, as in `linear_cross_entropy`.
-        grad_samples: Samples the gradient of the hidden states, as in `linear_logprobs`.
         logits: With "never", an operation that needs the dense logits raises `LoadError` instead of computing them.
-        load_options: `load`'s keywords. It also gets `repo_id`.
+        options: Those of every patch, such as `memory_budget` and `strict`, and the keywords of `load`.
     """
     may_be_dense, target = allows_dense(logits), checked_language_model(model)
-    TRANSFORMERS.add(patch := ModelPatch(repo_id, memory_budget, load_options, grad_samples))
-    wrap_forward(target, patch, _deferring(target, patch, may_be_dense))
-    trainer.wrap_steps(patch)
+    TRANSFORMERS.add(patch := ModelPatch(repo_id, options))
+    wrap_forward(target, patch, model_forward(target, patch, may_be_dense))
     idle.watch(patch, functools.partial(trainer.idle_cause, type(target)))
+    trainer.wrap_steps(patch)
     return patch
 
 
-def _deferring(model: Any, patch: ModelPatch, may_be_dense: bool) -> Callable[..., Any]:
+def model_forward(model: Any, patch: ModelPatch, may_be_dense: bool) -> Callable[..., Any]:
     """Returns the function that runs a call of `model`, or of a copy of it, given the previous forward as `own`."""
     # We import these late because they import torch's compiler, which takes seconds.
     from .._logits import Forward, Head

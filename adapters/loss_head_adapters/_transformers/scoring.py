@@ -26,8 +26,8 @@ _loaded: dict[str, Patch] = {}
 def score(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
     """Runs `model` on `batch`, and returns the `TokenScores` of each next token, `[batch, length - 1]`.
 
-    Entry `t` is about token `t + 1`, and is 0 where that token is ignored. The scores have the model's scale, softcap
-    and adapters, and take a gradient as its logits would.
+    Entry `t` is about token `t + 1`, and is 0 where that token is ignored, which the result's `mask` shows. The scores
+    have the model's scale, softcap and adapters, and take a gradient as its logits would.
 
     Args:
         model: A causal language model, patched or not, or a wrapper of one such as PEFT's or DDP.
@@ -53,8 +53,12 @@ def score(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
         outputs = model(**inputs)
         logits = _before_each(labels, outputs["logits"] if isinstance(outputs, Mapping) else outputs[0], model, inner)
         if is_deferred(logits):
-            return linear_function("linear_logprobs", logits, labels, **options)
-        return _from_logits(logits, labels, options, patch)
+            scores = linear_function("linear_logprobs", logits, labels, **options)
+        else:
+            scores = _from_logits(logits, labels, options, patch)
+    # The result is frozen, and that of a snapshot's kernels may lack the field.
+    vars(scores)["mask"] = (labels != options.get("ignore_index", -100)).to(logits.device)
+    return scores
 
 
 def _patch_for(model: Any, load_options: dict[str, Any]) -> Patch:
@@ -62,7 +66,7 @@ def _patch_for(model: Any, load_options: dict[str, Any]) -> Patch:
         return patches[0]
     key = repr([sorted(load_options.items()), os.environ.get("LOSS_HEAD_REPO"), os.environ.get("LOSS_HEAD_SNAPSHOT")])
     if key not in _loaded:
-        _loaded[key] = Patch(load_options.pop("repo_id", None), None, load_options)
+        _loaded[key] = Patch(load_options.pop("repo_id", None), load_options)
     _loaded[key].warned.clear()  # Models share this patch, and each must warn. Python's filter drops the repeats.
     return _loaded[key]
 

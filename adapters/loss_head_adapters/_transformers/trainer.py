@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,12 +33,20 @@ def inside(blocks: list[None]) -> Iterator[None]:
 
 def wrap_steps(patch: Patch) -> None:
     """Leaves `generate`, `predict` and `compute_metrics` their stock logits, and smooths labels on the kernels."""
-    from transformers import GenerationMixin, Trainer
-    from transformers.trainer_pt_utils import LabelSmoother
+    from transformers import GenerationMixin
 
-    predictions = (Trainer, "evaluation_loop", _evaluation_loop), (Trainer, "prediction_step", _prediction_step)
-    others = (GenerationMixin, "generate", _generate), (LabelSmoother, "__call__", _smoothed_loss)
-    _replacements.join(patch, [*predictions, *others])
+    from .._logits import replace_helpers
+
+    replace_helpers(patch)
+    _replacements.join(patch, [(GenerationMixin, "generate", _generate)])
+    if (module := sys.modules.get("transformers.trainer")) is not None:  # Importing it takes seconds.
+        from transformers.trainer_pt_utils import LabelSmoother
+
+        steps = (
+            (module.Trainer, "evaluation_loop", _evaluation_loop),
+            (module.Trainer, "prediction_step", _prediction_step),
+        )
+        _replacements.join(patch, [*steps, (LabelSmoother, "__call__", _smoothed_loss)])
 
 
 def _evaluation_loop(

@@ -1,5 +1,5 @@
 """Puts the kernels into TRL's trainers."""
 
-from .patch import TRL, has_fused_head, patch_trl, served_trainers, serves
+from .patch import TRL, patch_trl, serves, unknown_head
 
-__all__ = ["TRL", "has_fused_head", "patch_trl", "served_trainers", "serves"]
+__all__ = ["TRL", "patch_trl", "serves", "unknown_head"]

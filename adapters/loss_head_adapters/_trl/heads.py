@@ -14,11 +14,10 @@ from torch.compiler import is_compiling
 
 from .._common.old_gpus import SLOWER, has_old_gpus
 from .._common.operands import Modes, operand_fault, transform_fault
-from .._logits import Logits, Operands, kept_gathered
+from .._logits import IGNORED, Logits, Operands, is_deferred, kept_gathered
 from .._patching.compiling import needs_whole_graph
 from .._patching.patch import Patch
 from .adapted_heads import AdaptedWeight, refusal
-from .logit_calls import IGNORED
 from .one_pass import scores_in_one_pass
 
 _Stock = Callable[..., Any]
@@ -63,10 +62,10 @@ class Heads:
         """
         return (device.type in ("cpu", "cuda", "xpu") and not needs_whole_graph()) or theirs(device, *args, **kwargs)
 
-    def takes_logits(self, theirs: _Stock, *args: Any, **kwargs: Any) -> bool:
+    def takes_logits(self, theirs: _Stock, logits: Tensor, *args: Any, **kwargs: Any) -> bool:
         """Wraps `_supports_trl_loss_kernel`, to count the logits that TRL never hands to a kernel."""
-        is_supported = theirs(*args, **kwargs)
-        if not is_supported:
+        is_supported = theirs(logits, *args, **kwargs)
+        if not is_supported and (is_compiling() or not is_deferred(logits)):
             self._patch.decline(_NO_KERNEL, warn=False)
         return is_supported
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from .._common.errors import LoadError
 from .._patching.integration import release_numbers
 from .._patching.seams import Seam, first_difference
-from . import trainers
 from .heads import Heads
 
 _UTILS = "trl.trainer.utils"
@@ -34,14 +33,15 @@ _FUSED_HEAD = (
     ),
 )
 _CHUNKED_NLL = Seam(_SFT, "_chunked_cross_entropy_loss", Heads.chunked_loss, "_patch_chunked_ce_lm_head")
+_HEAD_USERS = "SFT", "DPO", "KTO", "GRPO", "RLOO", "AsyncGRPO", "Distillation"
 
 
 class Release(NamedTuple):
     version: str
     head_seams: list[Seam]  # These lead to a head of TRL's own, and `Heads` replaces them.
-    head_users: tuple[str, ...]  # The trainers that call that head.
-    logit_readers: tuple[trainers.LogitReader, ...]
-    required_seams: list[Seam]  # If one of these differs, the release is refused.
+    head_users: tuple[str, ...]  # The trainers that call that head, if we serve it.
+    fused: tuple[str, ...]  # The classes whose own methods never read logits.
+    unknown_head: str | None  # This says how TRL's head differs from the one that we know, if it does.
 
     def head_checks(self) -> list[Seam]:
         """Returns where the users of TRL's head ask whether a model is PEFT's, just before they refuse an adapter."""
@@ -49,21 +49,20 @@ class Release(NamedTuple):
         seams = (Seam(file, "is_peft_model", None) for file in files)
         return [seam for seam in seams if first_difference([seam]) is None]
 
-    @property
-    def trainer_names(self) -> list[str]:
-        return list(dict.fromkeys([*self.head_users, *(reader.name for reader in self.logit_readers)]))
-
 
 def installed_release(version: str) -> Release:
     if release_numbers(version) < (0, 24):
         raise LoadError("is older")
-    experimental = tuple(reader for reader in trainers.EXPERIMENTAL if reader.is_installed())
-    if hasattr(importlib.import_module(_UTILS), "add_fused_lm_head"):
+    importlib.import_module(_UTILS)
+    users: tuple[str, ...] = ("SFT",)
+    if release_numbers(version) >= (1, 15):
         # TRL has a kernel for logits only where it has Triton.
         has_triton = importlib.import_module("transformers.utils").is_triton_available()
         seams = [seam for seam in _FUSED_HEAD if has_triton or seam.ours is not Heads.from_logits]
-        every = ("SFT", "DPO", "KTO", "GRPO", "RLOO", "AsyncGRPO", "Distillation")
-        return Release(version, seams, every, experimental, seams)
-    seams = [_CHUNKED_NLL] if hasattr(importlib.import_module(_SFT), "_patch_chunked_ce_lm_head") else []
-    users, readers = ("SFT",) if seams else (), (trainers.SFT, *experimental)
-    return Release(version, seams, users, readers, [*seams, *trainers.SFT.seams()])
+        users, fused = _HEAD_USERS, tuple(f"{name}Trainer" for name in _HEAD_USERS)
+    else:
+        has_chunked_nll = hasattr(importlib.import_module(_SFT), "_patch_chunked_ce_lm_head")
+        seams, fused = [_CHUNKED_NLL] if has_chunked_nll else [], ()
+    if (difference := first_difference(seams)) is not None:
+        return Release(version, [], (), fused, f"the fused head of TRL {version} is not one that we know: {difference}")
+    return Release(version, seams, users if seams else (), fused, None)

@@ -1,129 +1,129 @@
-"""The trainers that compute their loss from logits. Their own code runs, on the `Logits` of their models.
-
-To serve one more, wrap the method that calls its model, and replace any helper that hands the logits to a kernel.
-"""
+"""Serves the trainers that compute their loss from logits. Their own code runs, on the `Logits` of their models."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from transformers import Trainer
 
-from .._logits import Head, History
+from .._logits import IGNORED, Head, History, is_deferred, linear_function, replace_helpers
 from .._patching.patch import Patch
-from .._patching.seams import Seam
+from .._patching.seams import Seam, first_difference, with_real_logits
 from .._transformers.forward import deferring
+from .._transformers.idle import trl_bases
 from .._transformers.models import language_model
 from .._transformers.trainer import ASKED, wanting_logits
-from . import logit_calls
 
 _Stock = Callable[..., Any]
+# TRL's trainers call their models inside these methods, and so do the subclasses of other frameworks.
+_METHODS = (
+    "compute_loss",
+    "get_batch_loss_metrics",
+    "compute_ref_log_probs",
+    "compute_reference_log_probs",
+    "_get_per_token_logps_and_entropies",
+    "_forward",
+)
+_MODELS = "model", "ref_model", "teacher_model"
+# These say what a trainer is going to read, which spares its first step the passes that would find that out.
+_PREFERENCE = History(outputs=frozenset({"mean_logits"}), learns=True, has_pieces=True, has_two_labels=True)
+_EXPECTED = {
+    "SFTTrainer": History(outputs=frozenset({"entropy"}), top_k=1),
+    "DPOTrainer": History(has_labels=True),
+    "KTOTrainer": History(has_labels=True),
+    "ORPOTrainer": _PREFERENCE,
+    "CPOTrainer": _PREFERENCE,
+}
 
 
-class LogitReader(NamedTuple):
-    name: str  # The class's name, without "Trainer".
-    file: str
-    unplaced_seams: tuple[Seam, ...]  # These have no module, because TRL has moved its trainers between releases.
+class LogitReaders:
+    """Wraps the methods of those trainers for one patch. The classes in `fused` have a head of TRL's own instead."""
 
-    def seams(self) -> list[Seam]:
-        """Returns the seams, or none if the program has not imported this trainer."""
-        for module in self._modules():
-            if hasattr(sys.modules.get(module), f"{self.name}Trainer"):
-                return [seam._replace(module=module) for seam in self.unplaced_seams]
-        return []
-
-    def is_installed(self) -> bool:
-        """Returns whether this release of TRL has the trainer. It looks for the file, because an import would warn."""
-        site = Path(sys.modules["trl"].__path__[0]).parent
-        return any(site.joinpath(*module.split(".")).with_suffix(".py").is_file() for module in self._modules())
-
-    def _modules(self) -> tuple[str, str]:
-        return f"trl.experimental.{self.file}.{self.file}_trainer", f"trl.trainer.{self.file}_trainer"
-
-
-class ModelHeads:
-    """What one patch knows of the head of each model that a trainer has called."""
-
-    def __init__(self, patch: Patch) -> None:
-        self.patch = patch
+    def __init__(self, patch: Patch, fused: tuple[str, ...]) -> None:
+        self._patch, self._fused = patch, fused
         self._heads: weakref.WeakKeyDictionary[nn.Module, Head] = weakref.WeakKeyDictionary()
+        self._wrapped: weakref.WeakSet[type] = weakref.WeakSet()
 
-    def run(self, call: Callable[[], Any], *models: nn.Module, expected: History | None = None) -> Any:
-        """Runs a trainer's method, in which these models return `Logits`. It is `expected` to read them so."""
+    def wrap_imported(self) -> None:
+        """Wraps the classes that exist now. We import none, because TRL warns of its experimental trainers."""
+        bases = {base for cls in _subclasses(Trainer) if trl_bases(cls) for base in cls.__mro__}
+        for base in bases.difference(Trainer.__mro__, self._wrapped):
+            self._wrapped.add(base)
+            if base.__name__ in self._fused and base.__module__.startswith("trl."):
+                continue
+            for name in _METHODS:
+                if name in vars(base):
+                    self._patch.replace(base, name, self._run)
+            if "generalized_jsd_loss" in vars(base) and base.__name__ == "GKDTrainer":
+                seam = _JSD._replace(module=base.__module__)
+                if first_difference([seam]) is None:  # Otherwise its loss needs dense logits, and is declined.
+                    seam.install(self._patch, None, with_real_logits)
+        replace_helpers(self._patch)
+
+    def _run(self, theirs: _Stock, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._patch.is_latest or _has_own_loss(trainer):
+            return theirs(trainer, *args, **kwargs)
         if wanting_logits:
-            self.patch.decline(ASKED, warn=False)
-            return call()
-        if any(language_model(model) is None for model in models):
-            self.patch.decline("the trainer's model is no transformers model with a language-model head")
-            return call()
+            self._patch.decline(ASKED, warn=False)
+            return theirs(trainer, *args, **kwargs)
+        # The model that the method is given may be a wrapper of the trainer's, such as DataParallel.
+        models = *args[:1], *(getattr(trainer, name, None) for name in _MODELS)
         with contextlib.ExitStack() as stack:
-            for model in models:
-                stack.enter_context(
-                    deferring(model, self._heads.setdefault(model, Head(self.patch, expected=expected)))
-                )
-            return call()
+            for inner, model in {language_model(model): model for model in reversed(models)}.items():
+                if inner is not None:
+                    stack.enter_context(deferring(model, self._head_of(inner, type(trainer))))
+            return theirs(trainer, *args, **kwargs)
+
+    def _head_of(self, model: nn.Module, trainer_class: type) -> Head:
+        if model not in self._heads:
+            known = (_EXPECTED[name] for name in trl_bases(trainer_class) if name in _EXPECTED)
+            has_top_k = self._patch.loaded.kernels.takes("top_k")
+            expected = next((reads for reads in known if has_top_k or not reads.top_k), None)
+            self._heads[model] = Head(self._patch, expected=expected)
+        return self._heads[model]
 
 
-def _sft_loss(heads: ModelHeads, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    call = partial(theirs, trainer, model, *args, **kwargs)
-    has_own_head = trainer.args.loss_type == "chunked_nll" or trainer.args.use_liger_kernel
-    # It logs the entropy and the accuracy.
-    metrics = History(outputs=frozenset({"entropy"}), top_k=int(heads.patch.loaded.kernels.takes("top_k")))
-    return call() if has_own_head else heads.run(call, model, expected=metrics)
+def _subclasses(cls: Any) -> Iterator[type]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
 
 
-def _gkd_loss(heads: ModelHeads, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    call = partial(theirs, trainer, model, *args, **kwargs)
-    return call() if getattr(trainer, "use_liger_gkd_loss", False) else heads.run(call, model, trainer.teacher_model)
-
-
-def _preference_loss(heads: ModelHeads, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """It takes a cross entropy of the chosen half and the logprobs of both, and logs the mean logit."""
-    reads = History(outputs=frozenset({"mean_logits"}), learns=True, has_pieces=True, has_two_labels=True)
-    return heads.run(partial(theirs, trainer, model, *args, **kwargs), model, expected=reads)
-
-
-def _online_dpo_logprobs(heads: ModelHeads, theirs: _Stock, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    return heads.run(partial(theirs, trainer, model, *args, **kwargs), model)
-
-
-def _preference_trainer(name: str) -> LogitReader:
-    seams = (
-        Seam("", f"{name}Trainer.get_batch_loss_metrics", _preference_loss, uses=("concatenated_forward",)),
-        Seam(
-            "", "selective_log_softmax", logit_calls.selective_log_softmax, f"{name}Trainer.get_batch_logps", further=()
-        ),
+def _has_own_loss(trainer: Any) -> bool:
+    """Returns whether the model's forward has been replaced by one that takes the loss without calling the head."""
+    args, bases = getattr(trainer, "args", None), trl_bases(type(trainer))
+    if "GKDTrainer" in bases:
+        return getattr(trainer, "use_liger_gkd_loss", False)
+    return "SFTTrainer" in bases and (
+        getattr(args, "loss_type", None) == "chunked_nll" or trainer.args.use_liger_kernel
     )
-    return LogitReader(name, name.lower(), seams)
 
 
-_SFT_SEAMS = (
-    Seam("", "SFTTrainer.compute_loss", _sft_loss),
-    Seam("", "entropy_from_logits", logit_calls.entropy_from_logits, "SFTTrainer.compute_loss"),
-    Seam("", "selective_log_softmax", logit_calls.selective_log_softmax, "dft_loss"),
-)
-_GKD_SEAMS = (
-    Seam("", "GKDTrainer.compute_loss", _gkd_loss),
-    Seam(
-        "",
-        "GKDTrainer.generalized_jsd_loss",
-        logit_calls.generalized_jsd_loss,
-        "GKDTrainer.compute_loss",
-        further=("num_items_in_batch",),
-    ),
-)
-_ONLINE_DPO_SEAM = Seam("", "OnlineDPOTrainer._forward", _online_dpo_logprobs)
+def _generalized_jsd_loss(
+    _: Any,
+    theirs: _Stock,
+    student_logits: Any,
+    teacher_logits: Any,
+    labels: Tensor | None = None,
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    reduction: str = "batchmean",
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """TRL 1.7 added `num_items_in_batch`, which the kernels take under the same name."""
+    is_known = labels is not None and reduction == "batchmean" and not args and set(kwargs) <= {"num_items_in_batch"}
+    if is_known and is_deferred(student_logits) and is_deferred(teacher_logits):
+        options = {"mask": labels != IGNORED, "beta": beta, "temperature": temperature, **kwargs}
+        return linear_function("linear_jsd", student_logits, teacher=teacher_logits, **options).loss
+    why = "the other model of GKD has dense logits, or its loss has an option that the kernels lack"
+    return with_real_logits(
+        why, theirs, student_logits, teacher_logits, labels, beta, temperature, reduction, *args, **kwargs
+    )
 
-SFT = LogitReader("SFT", "sft", _SFT_SEAMS)  # From TRL 1.15 on, SFT has a fused head instead.
-EXPERIMENTAL = (
-    LogitReader("GKD", "gkd", _GKD_SEAMS),
-    _preference_trainer("ORPO"),
-    _preference_trainer("CPO"),
-    LogitReader("OnlineDPO", "online_dpo", (_ONLINE_DPO_SEAM,)),  # TRL 1.21 has dropped it.
-)
+
+_JSD = Seam("", "GKDTrainer.generalized_jsd_loss", _generalized_jsd_loss, further=("num_items_in_batch",))

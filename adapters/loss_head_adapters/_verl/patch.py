@@ -38,22 +38,17 @@ VERL = Integration("verl", "verl", "verl", "patch_verl", "0.9.1", _seams)
 
 def patch_verl(
     repo_id: str | None = None,
-    *,
-    memory_budget: float | str | None = None,
-    grad_samples: int | None = None,
-    **load_options: Any,
+    **options: Any,
 ) -> Patch:
     """Gives this head to the FSDP and Megatron engines of this process, whether they are built already or not.
 
     Args:
-        memory_budget: Bytes of scratch for each call of the head, or "auto", as in `linear_logprobs`.
-        grad_samples: Samples the gradient of the hidden states, as in `linear_logprobs`.
-        load_options: `load`'s keywords. It also gets `repo_id`.
+        options: Those of every patch, such as `memory_budget` and `strict`, and the keywords of `load`.
 
     Raises:
         LoadError: verl is missing, or its functions differ from those we know. Nothing is patched then.
     """
-    patch = VERL.new_patch(repo_id, memory_budget, load_options, grad_samples)
+    patch = VERL.new_patch(repo_id, options)
     for seam in _replaced_seams():
         if seam.ours is not None:
             is_step = seam.path.endswith(".forward_step")  # The other functions run inside it.

@@ -24,6 +24,7 @@ class TokenScores:
         id_logprobs: `[..., K]`: the log-probability of each of `ids`, where those are given. Differentiable.
         top_ids: `[..., K]`, int64: the `top_k` likeliest ids, highest first, ties to the first id. -1 where ignored.
         top_logprobs: `[..., K]`: their log-probabilities over the whole vocabulary. Differentiable.
+        mask: Boolean: whether the token is scored. Only `loss_head_adapters.score`, which chooses the labels, sets it.
     """
 
     logprobs: Tensor | None
@@ -35,6 +36,7 @@ class TokenScores:
     id_logprobs: Tensor | None = None
     top_ids: Tensor | None = None
     top_logprobs: Tensor | None = None
+    mask: Tensor | None = None
 
 
 @portable
