@@ -15,7 +15,7 @@ TITAN := $(VENV)-torchtitan
 TITAN_0_3 := $(abspath $(TITAN))/torchtitan-0.3
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil sft grpo sampling megatron verl torchtitan test test-models test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-start bench-reads bench-overlap bench-megatron build
+.PHONY: demo distil sft grpo sampling megatron verl torchtitan test test-models test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-start bench-reads bench-training bench-overlap bench-megatron build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -98,6 +98,9 @@ bench-start: $(call installed,bench)
 bench-reads: $(call installed,bench)
 	$(BIN)/python benchmarks/reads.py $(ARGS)
 
+bench-training: $(call installed,bench)
+	$(BIN)/python benchmarks/training.py $(ARGS)
+
 # A snapshot holds the variants that kernel-builder would write.
 build: $(call installed,hub)
 	rm -rf $(VENV)/snapshot $(addprefix build/torch-,cpu cuda rocm xpu)
@@ -139,7 +142,7 @@ $(VENV)/trl-%: | $(BIN)/python
 # These peers depend on whole training stacks, of which the race needs nothing.
 $(VENV)/peers: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --target $@ \
-	  unsloth-zoo==2026.10.9 verl==0.9.1 fla-core==0.6.2 einops
+	  unsloth-zoo==2026.12.13 verl==0.9.1 fla-core==0.6.2 einops
 
 $(call installed,%): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[$*]'

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ def dense_scores(job: Job, logits: Tensor, labels: Tensor, ids: Tensor | None, s
     log_p = logits.log_softmax(1)
     logged = log_p if job.entropy_gradient else log_p.detach()
     logprobs = log_p.gather(1, labels[:, None])[:, 0]
+    if job.tail and ids is not None:
+        logprobs = log_p.scatter(1, ids, -math.inf).logsumexp(1)
     if support is not None:
         logprobs = logits.gather(1, labels[:, None])[:, 0] - logits.gather(1, support).logsumexp(1)
     more = [log_p.topk(job.top_k).values] if job.top_k else [] if ids is None else [log_p.gather(1, ids)]
@@ -34,7 +36,27 @@ def adapted(logits: Tensor, low_rank: Sequence[Tensor] | None, temperature: Tens
     return logits if temperature is None else logits / temperature[rows, None]
 
 
-def dense_divergence(logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
+def dense_distillation(job: Job, logits: Tensor, inputs: Inputs, rows: slice) -> Tensor:
+    """The losses of these rows. The teacher's GEMM is in FP64 if the logits are, and otherwise in bf16."""
+    if inputs.teacher is None:
+        teacher = cast(Tensor, inputs.teacher_logits)[rows].to(logits.dtype)
+    else:
+        dtype = logits.dtype if logits.dtype == torch.float64 else torch.bfloat16
+        teacher = (inputs.teacher[0][rows].to(dtype) @ inputs.teacher[1].to(dtype).T).to(logits.dtype)
+    soft = (
+        (logits, teacher)
+        if job.soft_temperature == 1
+        else (logits / job.soft_temperature, teacher / job.soft_temperature)
+    )
+    terms = (
+        lambda: _divergence(*soft, job.beta),
+        lambda: (soft[0].softmax(1) - soft[1].softmax(1)).abs().sum(1) / 2,
+        lambda: torch.nn.functional.cross_entropy(logits, inputs.labels[rows], reduction="none"),
+    )
+    return torch.stack([weight * term() for weight, term in zip(job.weights, terms) if weight]).sum(0)
+
+
+def _divergence(logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
     log_p, log_q = logits.log_softmax(1), teacher_logits.log_softmax(1)
     if beta in (0, 1):
         return (log_q.exp() * (log_q - log_p) if beta == 0 else log_p.exp() * (log_p - log_q)).sum(1)
@@ -45,8 +67,8 @@ def dense_divergence(logits: Tensor, teacher_logits: Tensor, beta: float) -> Ten
 def _exact_rows(job: Job, inputs: Inputs, rows: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
     """These rows' values, and their share of the scalar that is differentiated."""
     labels, scored = inputs.labels[rows], inputs.labels != -100
-    if inputs.teacher is not None:
-        losses = dense_divergence(logits, inputs.teacher[0][rows].double() @ inputs.teacher[1].double().T, job.beta)
+    if job.task == "divergence":
+        losses = dense_distillation(job, logits, inputs, rows)
         return losses / len(scored), losses.sum() / len(scored)
     ids, support = (None if given is None else given[rows] for given in (inputs.ids, inputs.support))
     logprobs, entropy, *more = dense_scores(job, logits, labels.clamp_min(0), ids, support)

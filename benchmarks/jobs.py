@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,16 +39,27 @@ class Job:
     top_k: int | None = None
     rank: int = 0  # of a low-rank term that learns
     grad_samples: int | None = None
+    grad_tolerance: float | None = None
+    in_runs: bool = False  # whether each run of 512 tokens has one upstream gradient, as a completion does in RL
+    own_loss: bool = False  # whether the loss is taken inside `linear_loss`
+    tail: bool = False  # whether the mass outside the ids takes the place of the labels
+    weights: tuple[float, float, float] = (1.0, 0.0, 0.0)  # of the divergence, the total variation and cross entropy
+    soft_temperature: float = 1.0  # of a divergence
+    given_logits: bool = False  # whether the teacher is a tensor of bf16 logits
     zipf: bool = False  # whether a prior gives the softmax a real model's tail
     beta: float = 0.5
     fp32_head: bool = False  # with bf16 values, under autocast
     spread: float = 3.0  # the logits' standard deviation
-    labels: Literal["uniform", "sampled", "near-certain"] = "uniform"
+    labels: Literal["uniform", "sampled", "near-certain", "reasoning"] = "uniform"
     file: Path | None = None  # saved hidden states, head and labels, instead of random ones
 
     @property
     def is_loss(self) -> bool:
         return self.task in ("cross_entropy", "divergence")
+
+    @property
+    def is_mixture(self) -> bool:
+        return self.weights != (1, 0, 0) or self.given_logits
 
 
 _BONUS = Job("an entropy bonus, frozen head", "logprobs", gradients="hidden", entropy_gradient=True)
@@ -58,6 +69,12 @@ _SAMPLED_FROZEN = dataclasses.replace(
 )
 # This is the call of `patch_verl`. Each small budget holds it to the memory of verl's Triton head.
 _VERL = Job("logprobs and entropy, as under verl", "logprobs", hinted=True, skip_ignored=False, small_budget=2**25)
+_KL = Job("forward KL", "divergence", 4096, 4096, 128256, beta=0)
+_CONFIDENT = Job(
+    "logprobs, sampled rows", "logprobs", grad_tolerance=0.003, in_runs=True, zipf=True, spread=2.5, labels="reasoning"
+)
+_CONFIDENT_LONG = dataclasses.replace(_CONFIDENT, tokens=32768, width=2048)
+_FAST: dict[str, Any] = {"title": "logprobs, as under --fast", "grad_samples": 3000, "budget": "auto"}
 JOBS = {
     "ce": Job("cross entropy with metrics", "cross_entropy"),
     "ce-narrow-uncapped": Job("cross entropy, no cap", "cross_entropy", width=1024, budget=math.inf),
@@ -108,8 +125,21 @@ JOBS = {
     "sampled-frozen": _SAMPLED_FROZEN,
     "sampled-frozen-flat": dataclasses.replace(_SAMPLED_FROZEN, zipf=False, spread=3.0),
     "sampled-frozen-untrained": dataclasses.replace(_SAMPLED_FROZEN, zipf=False, spread=1.0),
+    "rows": _CONFIDENT,
+    "rows-long": _CONFIDENT_LONG,
+    "rows-narrow": dataclasses.replace(_CONFIDENT, width=1024),
+    "rows-ce-long": dataclasses.replace(_CONFIDENT_LONG, title="cross entropy, sampled rows", task="cross_entropy"),
+    "rows-uncertain": dataclasses.replace(_CONFIDENT, labels="sampled"),
+    "fast": dataclasses.replace(_CONFIDENT, **_FAST),
+    "fast-long": dataclasses.replace(_CONFIDENT_LONG, **_FAST),
+    "faster": dataclasses.replace(_CONFIDENT, grad_tolerance=0.01, grad_samples=1000),
+    "policy-long": Job("a clipped policy loss", "logprobs", 32768, 2048, own_loss=True),
+    "top-64-long": Job("top-64 distillation with its tail", "logprobs", 32768, 2048, ids=64, tail=True, own_loss=True),
+    "ce-kl": dataclasses.replace(_KL, title="cross entropy plus KL", weights=(2, 0, 0.5), soft_temperature=2),
+    "total-variation": dataclasses.replace(_KL, title="total variation", weights=(0, 1, 0)),
+    "kl-logits": dataclasses.replace(_KL, title="forward KL to given logits", given_logits=True),
     "jsd": Job("JSD", "divergence", 4096, 4096, 128256),
-    "kl": Job("forward KL", "divergence", 4096, 4096, 128256, beta=0),
+    "kl": _KL,
     "reverse-kl": Job("reverse KL", "divergence", 4096, 4096, 128256, beta=1),
     "jsd-frozen": Job("JSD, frozen head", "divergence", 4096, 4096, 128256, gradients="hidden"),
     "jsd-autocast": Job("JSD, FP32 head under autocast", "divergence", 4096, 4096, 128256, fp32_head=True),
@@ -134,6 +164,7 @@ class Inputs(NamedTuple):
     id_upstream: Tensor | None = None
     support: Tensor | None = None
     teacher: tuple[Tensor, Tensor] | None = None  # its hidden states and head
+    teacher_logits: Tensor | None = None
     temperature: Tensor | None = None
     low_rank: tuple[Tensor, Tensor] | None = None
 
@@ -143,6 +174,27 @@ class Inputs(NamedTuple):
         return [value for value in values if value is not None and value.requires_grad]
 
 
+def _sampled_labels(hidden: Tensor, weight: Tensor) -> Tensor:
+    head = weight.bfloat16()
+    return torch.cat(
+        [torch.multinomial((x.bfloat16() @ head.T).float().softmax(1), 1)[:, 0] for x in hidden.split(1024)]
+    )
+
+
+def _make_confident(rows: Tensor, weight: Tensor, favourites: Tensor) -> None:
+    """Moves each row towards one token, until the entropies are those of Qwen3-8B's reasoning in arXiv 2506.01939.
+
+    Half of them are then under 0.01, and a fifth over 0.67.
+    """
+    rank = torch.rand(len(rows), device=rows.device)
+    pieces = torch.stack((7.8 * rank - 7, 7 * (rank - 0.5) - 3.1, 4.5 * (rank - 0.8) - 1))
+    others = 10 ** pieces.gather(0, ((rank >= 0.5).long() + (rank >= 0.8))[None])[0]  # This is the mass of the rest.
+    logits, toward = (rows.bfloat16() @ weight.bfloat16().T).float(), weight[favourites]
+    lead = logits.gather(1, favourites[:, None])[:, 0] - logits.scatter(1, favourites[:, None], -math.inf).logsumexp(1)
+    toward[:, 0] = 0  # The first feature keeps the prior.
+    rows += toward * ((-others.logit() - lead) / toward.square().sum(1))[:, None]
+
+
 def _random_head(job: Job, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     hidden = torch.randn(job.tokens, job.width, device=device)
     weight = torch.randn(job.vocab, job.width, device=device).mul_(job.spread / math.sqrt(job.width))
@@ -150,8 +202,12 @@ def _random_head(job: Job, device: torch.device) -> tuple[Tensor, Tensor, Tensor
     if job.zipf:  # The first feature holds the prior. With this exponent, the tail is as heavy as SmolLM2's.
         prior = -1.55 * torch.arange(10, job.vocab + 10, device=device).log()
         hidden[:, 0], weight[:, 0] = 1, prior - prior.mean()
-    if job.labels == "sampled":
-        labels = torch.cat([torch.multinomial((rows @ weight.T).softmax(1), 1)[:, 0] for rows in hidden.split(1024)])
+    if job.labels in ("sampled", "reasoning"):
+        labels = _sampled_labels(hidden, weight)
+    if job.labels == "reasoning":
+        for rows, favourites in zip(hidden.split(1024), labels.split(1024)):
+            _make_confident(rows, weight, favourites)
+        labels = _sampled_labels(hidden, weight)
     elif job.labels == "near-certain":
         hidden += 26 * weight[labels] / weight[labels].square().sum(1, keepdim=True)  # raises the label's logit by 26
     return hidden, weight, labels
@@ -177,6 +233,8 @@ def make_inputs(job: Job, device: torch.device) -> Inputs:
         labels,
         torch.randn(len(labels), device=device) / len(labels),
     )
+    if job.in_runs:
+        inputs.upstream.copy_(inputs.upstream[::512].repeat_interleave(512)[: len(labels)])
     if job.zero_half:
         inputs.upstream[torch.randperm(len(labels), device=device)[: len(labels) // 2]] = 0
     if job.ids:
@@ -195,6 +253,8 @@ def make_inputs(job: Job, device: torch.device) -> Inputs:
     if job.task == "divergence":
         hidden, head, _ = _random_head(job, device)
         inputs = inputs._replace(teacher=(hidden.bfloat16(), head.bfloat16()))
+        if job.given_logits:
+            inputs = inputs._replace(teacher=None, teacher_logits=hidden.bfloat16() @ head.bfloat16().T)
     return inputs
 
 

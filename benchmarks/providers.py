@@ -6,29 +6,50 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 import loss_head
 import more_peers
-from answers import Answer, adapted, dense_divergence, dense_scores
+from answers import Answer, adapted, dense_distillation, dense_scores
 from jobs import Entries, Forward, Inputs, Job
 
 WITHOUT_IDS = "loss-head, without the ids"  # It does another job, to show what they add.
+
+
+def _clipped_loss(scores: Any, advantages: Tensor) -> Tensor:
+    """On policy the ratio is 1, so this has the gradient that the other contestants are given."""
+    ratio = (scores.logprobs - scores.logprobs.detach()).exp()
+    return -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+
+
+def _top_k_loss(scores: Any, of_ids: Tensor, of_tail: Tensor) -> Tensor:
+    return (of_ids * scores.id_logprobs).sum(1) + of_tail * scores.tail_logprob
 
 
 def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
     rows, weight, labels = inputs[:3]
     options: dict[str, Any] = {"memory_budget": job.budget, "softcap": job.softcap, "backend": backend}
     newer: dict[str, Any] = {"temperature": inputs.temperature, "low_rank": inputs.low_rank, "top_k": job.top_k}
-    newer |= {"skip_ignored": job.skip_ignored, "grad_samples": job.grad_samples}
+    newer |= {"skip_ignored": job.skip_ignored, "grad_samples": job.grad_samples, "grad_tolerance": job.grad_tolerance}
     options |= {name: value for name, value in newer.items() if value is not None}
     if weight is None:
         scores = loss_head.token_logprobs(rows, labels, backend=backend)
-    elif inputs.teacher is not None:
-        return (loss_head.linear_jsd(rows, weight, *inputs.teacher, beta=job.beta, **options).loss,)
+    elif job.task == "divergence":
+        if job.is_mixture:
+            options |= dict(zip(("jsd_weight", "tv_weight", "ce_weight"), job.weights))
+            options |= {"labels": labels if job.weights[2] else None, "temperature": job.soft_temperature}
+            options["teacher_logits"] = inputs.teacher_logits
+        return (loss_head.linear_jsd(rows, weight, *inputs.teacher or (), beta=job.beta, **options).loss,)
+    elif job.own_loss and job.tail:
+        options |= {"ids": inputs.ids, "outputs": ("tail_logprob",)}
+        result = loss_head.linear_loss(rows, weight, None, _top_k_loss, inputs.id_upstream, inputs.upstream, **options)
+        return cast(Tensor, result.per_token.id_logprobs), result.loss
+    elif job.own_loss:
+        result = loss_head.linear_loss(rows, weight, labels, _clipped_loss, -inputs.upstream, **options)
+        return cast(Tensor, result.per_token.logprobs), result.loss
     elif job.task == "logprobs":
         options |= {"differentiate": ("entropy",)} if job.hinted else {}
         scores = loss_head.linear_logprobs(rows, weight, labels, ids=inputs.ids, support=inputs.support, **options)
@@ -40,9 +61,13 @@ def ours(job: Job, inputs: Inputs, backend: str) -> tuple[Tensor, ...]:
 
 def loss_head_triton(job: Job, inputs: Inputs) -> Entries:
     entries: Entries = {"loss-head": functools.partial(ours, job, inputs, "triton")}
-    if job.ids:
+    if job.ids and not job.tail:
         entries[WITHOUT_IDS] = functools.partial(ours, job, inputs._replace(ids=None), "triton")
-    variants = {"exact": dataclasses.replace(job, grad_samples=None)} if job.grad_samples else {}
+    variants = {}
+    if job.grad_samples or job.grad_tolerance:
+        variants["exact"] = dataclasses.replace(job, grad_samples=None, grad_tolerance=None)
+    if job.own_loss and not job.tail:
+        variants["logprobs"] = dataclasses.replace(job, own_loss=False)
     if job.small_budget:
         variants[f"{job.small_budget // 2**20} MiB"] = dataclasses.replace(job, budget=job.small_budget)
     for name, variant in variants.items():
@@ -58,8 +83,8 @@ def _plain(job: Job, inputs: Inputs) -> tuple[Tensor, ...]:
     """The usual way: bf16 logits, widened for the softmax. Its losses have no metrics."""
     logits = inputs.rows if inputs.weight is None else inputs.rows @ inputs.weight.T
     logits = adapted(logits, inputs.low_rank, inputs.temperature, slice(None)).float()
-    if inputs.teacher is not None:
-        return (dense_divergence(logits, (inputs.teacher[0] @ inputs.teacher[1].T).float(), job.beta).mean(),)
+    if job.task == "divergence":
+        return (dense_distillation(job, logits, inputs, slice(None)).mean(),)
     if job.task == "cross_entropy":
         return (torch.nn.functional.cross_entropy(logits, inputs.labels),)
     return tuple(dense_scores(job, logits, inputs.labels, inputs.ids, inputs.support))
@@ -171,6 +196,17 @@ def _liger_scaled(job: Job, inputs: Inputs) -> Entries:
     }
 
 
+def liger_mixture(job: Job, inputs: Inputs) -> Entries:
+    """Liger's chunked loss is the one peer that adds cross entropy to a divergence."""
+    if inputs.teacher is None or job.weights[1] or not job.weights[2]:
+        return {}
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+
+    loss = LigerFusedLinearJSDLoss(job.weights[2], job.weights[0], job.beta, temperature=job.soft_temperature)
+    operands = inputs.rows, inputs.weight, *inputs.teacher, inputs.labels
+    return {"Liger, chunked": lambda: (loss(*operands),)}
+
+
 PROVIDERS: dict[str, Callable[[Job, Inputs], Entries]] = {
     "loss-head": loss_head_triton,
     "loss-head-torch": loss_head_torch,
@@ -179,6 +215,7 @@ PROVIDERS: dict[str, Callable[[Job, Inputs], Entries]] = {
     "compile-tuned": compiled_tuned,
     "trl": trl,
     "liger": liger,
+    "liger-mixture": liger_mixture,
     "torch-fused": torch_fused,
     "unsloth": more_peers.unsloth,
     "verl": more_peers.verl,
@@ -186,8 +223,8 @@ PROVIDERS: dict[str, Callable[[Job, Inputs], Entries]] = {
 }
 
 
-# The other providers are called without a temperature for each token, the top k or a low-rank term.
-GENERAL = ("loss-head", "loss-head-torch", "eager", "compile", "compile-tuned")
+# The other providers are called without a temperature for each token, the top k, a tail, a mixture or a low-rank term.
+GENERAL = ("loss-head", "loss-head-torch", "eager", "compile", "compile-tuned", "liger-mixture")
 
 
 def run(forward: Forward, job: Job, inputs: Inputs) -> Answer:
@@ -196,8 +233,8 @@ def run(forward: Forward, job: Job, inputs: Inputs) -> Answer:
         results = forward()
     if not inputs.leaves:
         return Answer(results[2 if job.top_k else 0], ())
-    if job.is_loss:
-        return Answer(results[0].detach(), torch.autograd.grad(results[0], inputs.leaves))
+    if results[-1].ndim == 0:  # This is a loss.
+        return Answer(results[0].detach(), torch.autograd.grad(results[-1], inputs.leaves))
     upstream = [inputs.upstream, inputs.upstream if job.entropy_gradient else None, inputs.id_upstream]
     outputs, grads = zip(*((result, grad) for result, grad in zip(results, upstream) if grad is not None))
     return Answer(results[2 if len(results) > 2 else 0].detach(), torch.autograd.grad(outputs, inputs.leaves, grads))

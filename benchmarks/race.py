@@ -19,7 +19,7 @@ import timing
 def _entries(job: jobs.Job, inputs: jobs.Inputs, names: list[str]) -> jobs.Entries:
     entries: jobs.Entries = {}
     for name in names:
-        if name not in providers.GENERAL and (job.tempered or job.top_k or job.rank):
+        if name not in providers.GENERAL and (job.tempered or job.top_k or job.rank or job.tail or job.is_mixture):
             continue
         try:
             entries |= providers.PROVIDERS[name](job, inputs)

@@ -42,9 +42,11 @@ JOBS = {
     "sft-offloaded": Job("SFT", offloading=True),
     "sft-fp32": Job("SFT", torch.float32),
     "dpo-lora": Job("DPO"),
+    "grpo": Job("GRPO"),
     "distillation": Job("Distillation"),
     "gkd": Job("GKD"),
     "trainer": Job("plain", checkpointing=False),
+    "loop": Job("loop", checkpointing=False),
     "trainer-lora-head": Job("plain", lora_targets=("q_proj", "v_proj", "lm_head")),
 }
 
@@ -88,6 +90,25 @@ def new_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<end>", eos_token="<end>")
 
 
+def _random_rewards(completions: list[str], **_: Any) -> list[float]:
+    return [random.random() for _ in completions]
+
+
+def run_loop(model: Any, turns: Turns, options: argparse.Namespace) -> None:
+    """A loop with no trainer, which takes its own loss from the model's logits."""
+    optimizer, state = torch.optim.AdamW(model.parameters(), fused=True), transformers.TrainerState()
+    ids = torch.randint(_SHAPE["vocab_size"], (options.batch_size, options.length), device=model.device)
+    for _ in range(_UNTIMED_STEPS + 2 * options.steps):
+        turns.on_step_begin(None, state, None)
+        logits = model(ids, use_cache=False).logits[:, :-1]
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten()).backward()
+        del logits
+        optimizer.step()
+        optimizer.zero_grad()
+        state.global_step += 1
+        turns.on_step_end(None, state, None)
+
+
 def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
     """A step has `batch_size` sequences of `length` tokens. Where there is a prompt, it is an eighth of them.
 
@@ -119,6 +140,13 @@ def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
         answers = {name: texts(options.length - prompt - 1) for name in ("chosen", "rejected")}  # TRL adds the end.
         data, config = table({"prompt": texts(prompt), **answers}), trl.DPOConfig(**settings, max_length=None)
         return trl.DPOTrainer(**common, args=config, train_dataset=data, peft_config=peft.LoraConfig(r=16))
+    if job.trainer == "GRPO":
+        # Sampling uses no loss head, and its seconds would hide the step's milliseconds.
+        sampled = torch.randint(1, _WORDS, (rows, options.length - prompt), device=model.device)
+        model.generate = lambda input_ids, **_: torch.cat((input_ids, sampled), 1)
+        config = trl.GRPOConfig(**settings, num_generations=2, max_completion_length=sampled.shape[1])
+        data = table({"prompt": texts(prompt)})
+        return trl.GRPOTrainer(**common, args=config, train_dataset=data, reward_funcs=_random_rewards)
     teacher = new_model(torch.bfloat16, options)
     if job.trainer == "GKD":
         from trl.experimental import gkd
@@ -132,7 +160,6 @@ def new_trainer(job: Job, options: argparse.Namespace, folder: str) -> Any:
     data = table({"prompt": texts(prompt)})
     config = trl.DistillationConfig(**settings, max_completion_length=options.length)
     trainer = trl.DistillationTrainer(**common, teacher_model=teacher, args=config, train_dataset=data)
-    # Sampling uses no loss head, and its seconds would hide the step's milliseconds.
     completions = ids(options.length - prompt)
     trainer._generate_single_turn = lambda *_, **__: completions
     return trainer
@@ -145,11 +172,14 @@ def patch_for(job: Job, trainer: Any, **settings: Any) -> Patch:
 def measure(name: str, options: argparse.Namespace) -> str:
     job, settings = JOBS[name], {"warm_up": False, "strict": True, "memory_budget": options.memory_budget}
     with tempfile.TemporaryDirectory() as folder:
-        trainer = new_trainer(job, options, folder)
-        turns = Turns(lambda: patch_for(job, trainer, **settings))
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.add_callback(turns)
-        trainer.train()
+        if job.trainer == "loop":
+            model = new_model(job.dtype, options)
+            run_loop(model, turns := Turns(lambda: patch_transformers(model, **settings)), options)
+        else:
+            trainer = new_trainer(job, options, folder)
+            trainer.remove_callback(transformers.PrinterCallback)
+            trainer.add_callback(turns := Turns(lambda: patch_for(job, trainer, **settings)))
+            trainer.train()
     (stock, stock_peaks), (ours, our_peaks) = (zip(*turns.steps[patched]) for patched in (False, True))
     times = (f"{statistics.median(s) * 1e3:.1f} ({min(s) * 1e3:.0f} to {max(s) * 1e3:.0f})" for s in (stock, ours))
     cells = [name, *times, f"{statistics.median(ours) / statistics.median(stock):.3f}"]

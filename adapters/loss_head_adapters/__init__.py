@@ -10,7 +10,7 @@ from ._loading.loaded import Loaded
 from ._megatron import megatron_output_processor, patch_megatron
 from ._patching.patch import Patch
 from ._torchtitan import patch_torchtitan
-from ._transformers import ModelPatch, patch_transformers, score
+from ._transformers import ModelPatch, divergence, patch_transformers, score
 from ._trl import patch_trl
 from ._verl import patch_verl
 
@@ -21,6 +21,7 @@ __all__ = [
     "Loaded",
     "ModelPatch",
     "Patch",
+    "divergence",
     "load",
     "megatron_output_processor",
     "patch_head",

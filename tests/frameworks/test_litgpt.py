@@ -22,7 +22,7 @@ SIZES = {"padded_vocab_size": 192, "n_layer": 2, "n_head": 4, "n_embd": 32, "blo
 
 @pytest.mark.parametrize("method", ["finetune_full", "finetune_lora"])
 def test_fine_tuning_is_served(method, tmp_path):
-    """Both commands also evaluate and sample. Under LoRA the head gets 128 tokens at a time, so the texts are longer."""
+    """Both commands also evaluate and sample. Under LoRA the head gets 128 tokens at a time, so the texts are long."""
     model, config = save_model(tmp_path / "model"), {"name": "tiny", "final_logit_softcapping": 2.0, **SIZES}
     start = litgpt.GPT(litgpt.Config(**config)).state_dict()
     torch.save(start, f"{model}/lit_model.pth")

@@ -43,7 +43,7 @@ def test_doctor_lists_the_installed_trainers(monkeypatch, capsys):
     assert main(["doctor"]) == 0
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert rows["transformers"] == f"{transformers.__version__}, served by patch_transformers"
-    assert rows["trl"].startswith(f"{trl.__version__}, not served: ")
+    assert rows["trl"].startswith(f"{trl.__version__}, served by patch_trl, but the fused head")
     assert "_ChunkedLogProbFunction" in rows["trl"]
 
 

@@ -24,7 +24,7 @@ def chosen(monkeypatch):
         monkeypatch.setattr(auto_budget, "_allocatable", lambda _: (choose.asked.append("free"), free)[1])
         monkeypatch.setattr(auto_budget, "_can_allocate", lambda sizes, _: (choose.asked.append(sizes), fits)[1])
         operands = (torch.empty(rows, options.width, device="meta") for rows in (tokens, options.sharding.vocab))
-        return auto_budget.auto_budget(options, Inputs(*operands))
+        return auto_budget.auto_budget(options, Inputs(*operands), jsd_plan if options.beta else plan)
 
     choose.asked = []
     return choose

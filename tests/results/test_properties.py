@@ -103,7 +103,7 @@ def spread_low_rank(inputs):
 
 
 def compare_as_drawn(draw, name, inputs, differentiate, dtype, **options):
-    """Some linear calls get an FP32 head under autocast, some a budget from the free memory, and some a sampled dX."""
+    """Some linear calls get an FP32 head under autocast, a budget from the free memory, or sampled gradients."""
     with contextlib.ExitStack() as stack:
         if options.get("memory_budget") and draw.random() < 0.4:
             stack.enter_context(pretending(2 * options["memory_budget"]))
@@ -119,6 +119,8 @@ def compare_as_drawn(draw, name, inputs, differentiate, dtype, **options):
             upstream = {key: randn(*getattr(result, key).shape) for key in differentiate}
             exact, sampled = compare_sampled(name, inputs, upstream, 2000, **options)
             assert exact is None or relative_error(sampled, exact.double()) < 2e-2
+        if name in ("linear_logprobs", "linear_cross_entropy", "linear_loss") and draw.random() < 0.3:
+            compare(name, inputs, differentiate, error=ERROR[dtype] + 0.01, grad_tolerance=0.003, **options)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -208,6 +210,84 @@ def test_divergence(backend, seed):
     }
     draw_more(seed, "linear_jsd", inputs, options)
     compare_as_drawn(draw, "linear_jsd", inputs, None, dtype, backend=backend, **options)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_distillation_mixtures(backend, seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    tokens, vocab = draw.choice([(), 1, 7, (2, 9), 129]), draw.choice([2, 31, 256, 257, 1100])
+    dtype, train = draw.choice([BF16, BF16, FP16, FP32]), draw.choice([None, None, ("hidden",), ("weight",), ()])
+    inputs = pair(tokens, draw.choice([8, 33]), vocab, dtype, 2.0, draw.random() < 0.5, draw.choice([0, 0.3]), train)
+    shape = inputs["hidden"].shape[:-1]
+    if draw.random() < 0.5:
+        inputs = {name: value for name, value in inputs.items() if not name.startswith("teacher")}
+        inputs["teacher_logits"] = (2 * randn(*shape, vocab)).to(draw.choice([BF16, FP16, FP32]))
+    mask, inputs["labels"] = inputs.pop("mask"), torch.randint(vocab, shape).to(DEVICE)
+    options = draw_options(draw, inputs, vocab)
+    inputs["mask"] = mask
+    for name in ("jsd_weight", "tv_weight", "ce_weight"):
+        options[name] = draw.choice([0, 1, 0.3, torch.rand(shape).to(DEVICE), torch.rand(shape[-1:]).to(DEVICE)])
+    options["jsd_weight"] += 0.5 * (seed % 3 > 0)
+    options["tv_weight"] += 0.5 * (seed % 3 == 0)
+    options |= {
+        "beta": draw.choice([0, 0, 0.3, 1]),
+        "reduction": draw.choice(["mean", "sum", "none"]),
+        "outputs": draw.sample(["divergence", "nll", "total_variation", "agreement"], draw.randint(0, 4)),
+        "teacher_logit_scale": draw.choice([1.0, 0.25]),
+        "teacher_softcap": draw.choice([None, 5.0]),
+        "memory_budget": draw.choice([None, ONE_TILE, ONE_CHUNK]),
+        "skip_ignored": draw.random() < 0.7,
+    }
+    draw_more(seed, "linear_jsd", inputs, options)
+    compare_as_drawn(draw, "linear_jsd", inputs, None, dtype, backend=backend, **options)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_tails(backend, seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    tokens, vocab, dtype = draw.choice([(), 5, (2, 3)]), draw.choice([61, 257, 600]), draw.choice([BF16, FP16, FP32])
+    if draw.random() < 0.3:
+        name, inputs, more = "token_logprobs", logits(tokens, vocab, dtype), {}
+    else:
+        train = draw.choice([None, None, ("hidden",), ("weight",)])
+        name, inputs = "linear_logprobs", head(tokens, draw.choice([8, 33]), vocab, dtype, bias=True, train=train)
+        more = {"memory_budget": draw.choice([None, ONE_TILE]), "skip_ignored": draw.random() < 0.7}
+    options, (outputs, differentiate) = draw_options(draw, inputs, vocab) | more, draw_outputs(draw)
+    outputs = [output for output in outputs if seed % 3 == 0 or output in ("entropy", "logsumexp")]
+    labels, including = inputs["labels"], draw.choice([None, inputs["labels"]])
+    if seed % 4:
+        ids = token_ids(labels.shape, draw.choice([1, 6, 24]), options["vocab_size"], including=including)
+        inputs["ids"], differentiate = restride(ids, draw), [*differentiate, "id_logprobs"]
+    else:
+        options["top_k"] = 5
+    if seed % 5 == 0:
+        inputs["support"] = token_ids(labels.shape, 30, options["vocab_size"], including=labels)
+    differentiate = [*draw.choice([differentiate, differentiate, []]), "tail_logprob"]
+    draw_more(seed, name, inputs, options, differentiate)
+    options |= {"backend": backend, "outputs": [*outputs, "tail_logprob"]}
+    compare_as_drawn(draw, name, inputs, differentiate, dtype, **options)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_callers_loss(backend, seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    tokens, vocab = draw.choice([(), 7, 260, (9, 30), (5, 2, 28), (2, 140)]), draw.choice([31, 256, 401])
+    dtype, train = draw.choice([BF16, BF16, FP16, FP32]), draw.choice([None, None, None, ("hidden",), ("weight",), ()])
+    inputs = head(tokens, draw.choice([8, 33]), vocab, dtype, bias=draw.random() < 0.5, train=train)
+    options, (outputs, names) = draw_options(draw, inputs, vocab), draw_outputs(draw)
+    if draw.random() < 0.4:
+        inputs["ids"], names = token_ids(inputs["labels"].shape, 6, options["vocab_size"]), [*names, "id_logprobs"]
+        if draw.random() < 0.5:
+            outputs, names = [*outputs, "tail_logprob"], [*names, "tail_logprob"]
+    draw_more(seed, "linear_logprobs", inputs, options, names)
+    sizes = {"id_logprobs": (6,), "top_logprobs": (options.get("top_k"),)}
+    options |= {
+        "data": [randn(*inputs["labels"].shape, *sizes.get(name, ())) / 16 for name in names],
+        "loss_fn": lambda scores, *data: sum(((getattr(scores, n) / 9).sin() * x).sum() for n, x in zip(names, data)),
+        "memory_budget": draw.choice([None, ONE_TILE, *[128 * (vocab + 64) * dtype.itemsize * 8 // 7] * 4]),
+        "skip_ignored": draw.random() < 0.7,
+    }
+    compare_as_drawn(draw, "linear_loss", inputs, None, dtype, backend=backend, outputs=outputs, **options)
 
 
 def test_shifted_views(backend):

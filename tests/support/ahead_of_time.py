@@ -71,9 +71,11 @@ def from_logits(tokens, dtype, vocab=1024, **options):
     (scores.logprobs + scores.entropy).sum().backward()
 
 
-def distil(tokens, dtype, beta, **options):
+def distil(tokens, dtype, beta, teacher_dtype=None, **options):
     hidden, weight = torch.zeros(tokens, 64, dtype=dtype, requires_grad=True), torch.zeros(1024, 64, dtype=dtype)
     operands, mask = (hidden, weight.requires_grad_(), hidden, weight), torch.arange(tokens) % 3 != 1
+    if teacher_dtype is not None:
+        operands, options["teacher_logits"] = operands[:2], torch.zeros(tokens, 1024, dtype=teacher_dtype)
     loss_head.linear_jsd(*operands, mask=mask, beta=beta, backend="triton", **options).loss.sum().backward()
 
 
@@ -123,6 +125,14 @@ def tempered_calls():
     linear(loss_head.linear_cross_entropy, 8, torch.float16, **options)
     from_logits(8, torch.bfloat16, top_k=2, **options)
     distil(8, torch.bfloat16, 0.5, **options)
+
+
+def one_pass_calls():
+    """These add distillation's further terms, a tail and sampled rows."""
+    mixture = {"labels": torch.zeros(8, dtype=torch.int64), "ce_weight": 0.5, "outputs": ["agreement"]}
+    distil(8, torch.bfloat16, 0, teacher_dtype=torch.bfloat16, temperature=2.0, **mixture)
+    distil(8, torch.float16, 0.5, tv_weight=1.0, softcap=30.0, vocab_group=torch.distributed.group.WORLD, **mixture)
+    linear(loss_head.linear_logprobs, 8, torch.bfloat16, selected=["ids"], outputs=["tail_logprob"], grad_tolerance=0.1)
 
 
 def riskiest_calls():
@@ -176,6 +186,8 @@ def main(name):
     fullest_projection()
     if name == "sm90":
         tempered_calls()
+    if name in ("sm90", "gfx942"):
+        one_pass_calls()
     kernels = [describe(binary) | {"common": key in common} for key, binary in compiled.items()]
     modules = [module for name, module in sys.modules.items() if name.startswith("loss_head._triton.")]
     defined = [name for module in modules for name in vars(module) if name.endswith("_kernel")]

@@ -39,6 +39,15 @@ def head(tokens=150, width=32, vocab=400, dtype=BF16, spread=3.0, bias=False, ig
     return {**inputs, "labels": labels}
 
 
+def confident_head(tokens=256, width=32, vocab=400, dtype=FP32, uncertain=0.2, train=None):
+    """Most labels lead by so much that 1 - p spans many decades below 0.1, as in a reasoning model's rollouts."""
+    weight, labels = torch.nn.functional.normalize(torch.randn(vocab, width)), torch.randint(vocab, (tokens,))
+    sizes = torch.where(torch.rand(tokens) < uncertain, 4, 12 + 38 * torch.rand(tokens))
+    inputs = {"hidden": (weight[labels] * sizes[:, None] + torch.randn(tokens, width)) / 4, "weight": 4 * weight}
+    inputs = {name: x.to(DEVICE, dtype).requires_grad_(train is None or name in train) for name, x in inputs.items()}
+    return {**inputs, "labels": labels.to(DEVICE)}
+
+
 def large_head(tokens, width, vocab, dtype=BF16):
     """Draws on the device, which at real sizes is much quicker than `head`."""
     hidden, weight = (torch.randn(rows, width, device=DEVICE, dtype=dtype) for rows in (tokens, vocab))
@@ -147,6 +156,13 @@ def gradients(result, upstream, inputs, retain_graph=False):
     return dict(zip(wanted, torch.autograd.grad(outputs, list(wanted.values()), grads, retain_graph=retain_graph)))
 
 
+def call(name, inputs, data=(), **options):
+    """Calls a public function. The `data` of `linear_loss` are its only arguments that have no keyword."""
+    given = keywords(inputs) | options
+    leading = [given.pop(key) for key in ("hidden", "weight", "labels", "loss_fn")] if name == "linear_loss" else []
+    return getattr(loss_head, name)(*leading, *data, **given)
+
+
 def expect(name, inputs, upstream, **options):
     """The oracle's result and gradients."""
     exact = {key: value.detach().double().requires_grad_() for key, value in leaves(inputs).items()}
@@ -186,8 +202,9 @@ def compare(name, inputs, differentiate=None, *, atol=1e-4, error=None, **option
     `differentiate` names the results that get a random upstream gradient, or maps them to theirs.
     """
     before = {key: value.detach().clone() for key, value in inputs.items() if torch.is_tensor(value)}
-    result = getattr(loss_head, name)(**keywords(inputs), **options)
-    assert all(getattr(result, output) is not None for output in options.get("outputs", ["entropy"]))
+    result = call(name, inputs, **options)
+    scores = result.per_token if name == "linear_loss" else result
+    assert all(getattr(scores, output) is not None for output in options.get("outputs", ["entropy"]))
     upstream = differentiate or ("loss" if hasattr(result, "loss") else "logprobs",)
     if not isinstance(upstream, dict):
         upstream = {key: randn(*getattr(result, key).shape) for key in upstream}

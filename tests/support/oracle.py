@@ -41,6 +41,15 @@ def _picked(z, columns, support, use_support=None):
     return log_p.gather(-1, columns.long().clamp_min(0)).masked_fill(columns < 0, 0)
 
 
+def _tail(z, columns):
+    """The logarithm of the mass outside `columns`: -inf without gradient where there is none."""
+    spare = torch.zeros(*z.shape[:-1], z.shape[-1] + 1, dtype=torch.bool, device=z.device)
+    named = spare.scatter(-1, columns.long() + 1, True)[..., 1:] | z.isneginf()
+    is_empty = named.all(-1)
+    others = torch.where(is_empty[..., None], 0, _precise_log_softmax(z).masked_fill(named, -torch.inf))
+    return others.logsumexp(-1).masked_fill(is_empty, -torch.inf)
+
+
 def token_logprobs(
     logits,
     labels,
@@ -67,10 +76,13 @@ def token_logprobs(
         "log_sum_sq_probs": (2 * log_p).logsumexp(-1).detach(),
     }
     scores = {name: torch.where(scored, score, 0) for name, score in scores.items()}
-    scores |= dict.fromkeys(("id_logprobs", "top_ids", "top_logprobs"))
+    scores |= dict.fromkeys(("id_logprobs", "top_ids", "top_logprobs", "tail_logprob", "mask"))
     if top_k is not None:
         scores["top_ids"] = torch.where(scored[..., None], z.argsort(stable=True, descending=True)[..., :top_k], -1)
         scores["top_logprobs"] = _picked(z, scores["top_ids"], None)
+    if ids is not None or top_k is not None:
+        named = scores["top_ids"] if ids is None else torch.where(scored[..., None], ids, -1)
+        scores["tail_logprob"] = torch.where(scored, _tail(z, named), 0)
     if use_support is not None:
         support = torch.where((use_support != 0)[..., None], support, -1)
     ids, support = (None if given is None else torch.where(scored[..., None], given, -1) for given in (ids, support))
@@ -154,11 +166,17 @@ def divergence(log_p, log_q, beta):
 def linear_jsd(
     hidden,
     weight,
-    teacher_hidden,
-    teacher_weight,
+    teacher_hidden=None,
+    teacher_weight=None,
     *,
+    teacher_logits=None,
     mask=None,
+    labels=None,
+    ignore_index=-100,
     beta=0.5,
+    jsd_weight=1.0,
+    tv_weight=0.0,
+    ce_weight=0.0,
     bias=None,
     low_rank=None,
     teacher_bias=None,
@@ -173,18 +191,39 @@ def linear_jsd(
     **_,
 ):
     scored = torch.ones(hidden.shape[:-1], dtype=torch.bool, device=hidden.device) if mask is None else mask != 0
-    labels = torch.where(scored, 0, -100)
+    scored = scored if labels is None else scored & (labels != ignore_index)
+    labels = torch.where(scored, 0 if labels is None else labels, -100)
 
-    def logits(hidden, weight, bias, scale, cap, low_rank=None):
-        raw = _project(hidden, weight, bias, labels, vocab_size=vocab_size, low_rank=low_rank)
-        return _transformed(raw, labels, scale, cap, temperature, -100, None)[0]
+    def transformed(raw, scale, cap, temperature):
+        return _transformed(raw, labels, scale, cap, temperature, -100, vocab_size)[0]
 
-    z = logits(hidden, weight, bias, logit_scale, softcap, low_rank)
-    teacher = logits(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap).detach()
-    loss = torch.where(scored, divergence(_precise_log_softmax(z), _precise_log_softmax(teacher), beta), 0)
-    entropy, count = token_logprobs(z.detach(), labels).entropy, scored.sum()
+    raw = _project(hidden, weight, bias, labels, vocab_size=vocab_size, low_rank=low_rank)
+    if teacher_logits is None:
+        teacher_logits = _project(teacher_hidden, teacher_weight, teacher_bias, labels, vocab_size=vocab_size)
+    z = transformed(raw, logit_scale, softcap, temperature)
+    teacher = transformed(teacher_logits.detach(), teacher_logit_scale, teacher_softcap, temperature)
+    log_p, log_q = _precise_log_softmax(z), _precise_log_softmax(teacher)
+    untempered = _precise_log_softmax(transformed(raw, logit_scale, softcap, 1.0))
+    terms = {
+        "divergence": divergence(log_p, log_q, beta),
+        "total_variation": (log_p.exp() - log_q.exp()).abs().sum(-1) / 2,
+        "nll": -untempered.gather(-1, labels.long().clamp_min(0)[..., None])[..., 0],
+    }
+    loss = 0 * torch.where(z.isfinite(), z, 0).sum(-1)
+    for factor, term in zip((jsd_weight, tv_weight, ce_weight), terms.values()):
+        if torch.is_tensor(factor) or factor:
+            factor = torch.as_tensor(factor, dtype=term.dtype, device=term.device)
+            loss = loss + torch.where(scored, term, 0) * torch.where(scored, factor, 0)
+    metrics = terms | {"agreement": (z.argmax(-1) == teacher.argmax(-1)).double()}
+    metrics = {name: torch.where(scored, metric.detach(), 0) for name, metric in metrics.items()}
+    metrics["entropy"], count = token_logprobs(z.detach(), labels).entropy, scored.sum()
     if reduction != "none":
-        loss, entropy = loss.sum(), entropy.sum() / count.clamp_min(1)
+        loss, metrics = loss.sum(), {name: metric.sum() / count.clamp_min(1) for name, metric in metrics.items()}
     if reduction == "mean":
         loss = loss / (count.clamp_min(1) if num_items_in_batch is None else num_items_in_batch)
-    return SimpleNamespace(loss=loss, entropy=entropy, num_tokens=count)
+    return SimpleNamespace(loss=loss, num_tokens=count, **metrics)
+
+
+def linear_loss(hidden, weight, labels, loss_fn, data=(), **options):
+    scores = linear_logprobs(hidden, weight, labels, **options)
+    return SimpleNamespace(loss=loss_fn(scores, *data).sum(), per_token=scores)

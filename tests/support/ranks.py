@@ -14,12 +14,12 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-import loss_head
-from harness import DEVICE, assert_fields, assert_gradients, expect, gradients, keywords, leaves, randn, same_bits
+from harness import DEVICE, assert_fields, assert_gradients, call, expect, gradients, leaves, randn, same_bits
 from processes import HANG_SECONDS
 
 RANKS = 4
 VOCAB_DIMS = {"weight": 0, "bias": 0, "low_weight": 0, "teacher_weight": 0, "teacher_bias": 0, "logits": -1}
+VOCAB_DIMS["teacher_logits"] = -1
 COLLECTIVES = ("all_reduce", "all_gather_single", "all_gather_into_tensor", "reduce_scatter_single")
 COLLECTIVES += ("reduce_scatter_tensor",)
 
@@ -177,7 +177,7 @@ def one_rank(group, name, inputs, upstream, options):
     if options.get("backend") == "mixed":
         options = options | {"backend": ("torch", "triton")[group.rank() % 2]}
     with logged_collectives(outcome.forward):
-        outcome.result = getattr(loss_head, name)(**keywords(inputs), **options, vocab_group=group)
+        outcome.result = call(name, inputs, **options, vocab_group=group)
     if leaves(inputs):
         with logged_collectives(outcome.backward):
             outcome.gradients = gradients(outcome.result, upstream, inputs)

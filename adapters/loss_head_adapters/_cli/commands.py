@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from .. import _run
-from .._common.arguments import check_count, check_folder
+from .._common.arguments import check_count, check_folder, check_fraction
 from .._common.device import expects_triton, is_interpreted, why_no_gpu
 from .._common.errors import LoadError
 from .._common.functions import FUNCTIONS
@@ -36,7 +36,9 @@ from .._loading.load import (
 )
 from .._loading.loaded import Loaded
 from . import doctor
+from .compare import compare
 
+_FAST = {"grad_tolerance": 0.003, "grad_samples": 3000, "memory_budget": "auto"}
 _DTYPES = ("bfloat16", "float16", "float32")
 # A single letter is a binary unit, as it is for Docker and Slurm.
 _UNITS = {"": 1, "b": 1} | {
@@ -153,9 +155,9 @@ def _head(text: str) -> str:
     return names[-1]
 
 
-def _run_program(arguments: argparse.Namespace) -> int:
+def _run_options(arguments: argparse.Namespace) -> dict[str, Any]:
     if not arguments.command or not arguments.command[0]:
-        raise ValueError("name the command to run, as in: loss-head run -- python train.py")
+        raise ValueError(f"name the command to run, as in: {arguments.parser.prog} -- python train.py")
     repo_id, version, revision, timeout = _source(arguments)
     repo_id = repo_or_default("--repo-id", repo_id)
     snapshot = snapshot_folder("--snapshot", arguments.snapshot)
@@ -165,8 +167,19 @@ def _run_program(arguments: argparse.Namespace) -> int:
     flags["head"] = arguments.head
     if arguments.grad_samples is not None:
         flags["grad_samples"] = check_count("--grad-samples", arguments.grad_samples, 1)
-    options = request._asdict() | flags | {"snapshot": snapshot and str(snapshot)}
-    return _run.execute(arguments.command, _run.environment(options))
+    if arguments.grad_tolerance is not None:
+        flags["grad_tolerance"] = check_fraction("--grad-tolerance", arguments.grad_tolerance)
+    flags |= {name: value for name, value in _FAST.items() if arguments.fast and flags.get(name) is None}
+    return request._asdict() | flags | {"snapshot": snapshot and str(snapshot)}
+
+
+def _run_program(arguments: argparse.Namespace) -> int:
+    return _run.execute(arguments.command, _run.environment(_run_options(arguments)))
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    options, steps = _run_options(arguments), check_count("--steps", arguments.steps, 1)
+    return compare(arguments.command, options, steps, arguments.json)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -180,6 +193,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     run = command("run", _run_program, "run an unedited program with its trainers patched, in child processes too")
+    compare = command("compare", _compare, "run a program's first steps stock and patched, and compare the two")
     snapshot = command("snapshot", _make_snapshot, "write the kernels to a folder, for use with no network")
     verify = command("verify", _verify, "check a snapshot against its digests")
     warmup = command("warmup", _warm_up, "compile the kernels into Triton's cache, on this machine's GPU")
@@ -188,22 +202,27 @@ def _parser() -> argparse.ArgumentParser:
     snapshot.add_argument("folder", metavar="DIR", help="a new or empty folder")
     verify.add_argument("folder", nargs="?", metavar="DIR", help="default: LOSS_HEAD_SNAPSHOT")
     verify.add_argument("--version", type=int, help="the API version that it must have")
-    for loading in (run, snapshot, warmup, doctor):
+    for loading in (run, compare, snapshot, warmup, doctor):
         repo, timeout = ("the installed copy", 120) if loading is snapshot else ("LOSS_HEAD_REPO", "auto")
         loading.add_argument("--repo-id", metavar="ORG/NAME", help=f"a Hub repository (default: {repo})")
         loading.add_argument("--version", type=int, default=1, help="the kernels' API version (default: 1)")
         loading.add_argument("--revision", help="a commit, branch or tag, instead of that version's latest commit")
         loading.add_argument("--timeout", type=_timeout, default=timeout, help=f"seconds, or auto (default: {timeout})")
-    for loading in (run, warmup, doctor):
+    for loading in (run, compare, warmup, doctor):
         loading.add_argument("--snapshot", metavar="DIR", help="default: LOSS_HEAD_SNAPSHOT")
 
-    run.usage = "%(prog)s [options] -- COMMAND..."
-    run.add_argument("--memory-budget", type=_budget, metavar="SIZE", help="scratch for each call: 2GiB, inf or auto")
-    run.add_argument("--grad-samples", type=int, metavar="N", help="sample the hidden states' gradient; try 3000")
-    run.add_argument("--head", type=_head, metavar="NAME", help="the attribute that holds the head (default: lm_head)")
-    run.add_argument("--strict", action="store_true", help="raise wherever there would be a fallback")
-    run.add_argument("--no-warm-up", dest="warm_up", action="store_false", help="skip the check of each first call")
-    run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
+    compare.add_argument("--steps", type=int, default=5, metavar="N", help="optimizer steps of each run (default: 5)")
+    compare.add_argument("--json", action="store_true", help="end with a line of JSON")
+    for running in (run, compare):
+        running.usage, add = "%(prog)s [options] -- COMMAND...", running.add_argument
+        add("--fast", action="store_true", help="--grad-tolerance 0.003 --grad-samples 3000 --memory-budget auto")
+        add("--memory-budget", type=_budget, metavar="SIZE", help="scratch for each call: 2GiB, inf or auto")
+        add("--grad-tolerance", type=float, metavar="ERROR", help="leave confident tokens out of backward; try 0.003")
+        add("--grad-samples", type=int, metavar="N", help="sample the hidden states' gradient; try 3000")
+        add("--head", type=_head, metavar="NAME", help="the attribute that holds the head (default: lm_head)")
+        add("--strict", action="store_true", help="raise wherever there would be a fallback")
+        add("--no-warm-up", dest="warm_up", action="store_false", help="skip the check of each first call")
+        add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
 
     warmup.add_argument("--cache-dir", metavar="DIR", help="default: TRITON_CACHE_DIR, or Triton's own")
     model = warmup.add_argument_group("a model", "without one, only the kernels of default calls in bf16 are compiled")
@@ -224,7 +243,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    if words[:1] != ["run"]:
+    if words[:1] not in (["run"], ["compare"]):
         return _parser().parse_args(words)
     # Releases of argparse differ in which `--` they drop, and the program must get each of its own.
     end = words.index("--") if "--" in words else len(words)

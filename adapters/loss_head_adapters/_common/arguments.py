@@ -42,3 +42,11 @@ def check_folder(name: str, path: Any) -> Path:
     if text == "" or "\0" in text:
         raise ValueError(f"{name} must be the path of a folder, got {text!r}")
     return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def check_fraction(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number between 0 and 1, got {value!r}")
+    if not 0 < as_float(value) < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, got {value!r}")
+    return float(value)

@@ -23,12 +23,14 @@ def later_keywords(module: ModuleType) -> dict[str, Any]:
     return {name: default for name, default in installed.items() if name not in taken}
 
 
+def too_old(revision: str, feature: str) -> LoadError:
+    remedy = "Load a newer revision, or write the snapshot again"
+    return LoadError(f"the kernels of revision {revision} are too old for {feature}. {remedy}")
+
+
 def without_later_keywords(options: dict[str, Any], later: dict[str, Any], revision: str) -> dict[str, Any]:
     """Leaves out each of the `later` keywords. Raises if one of them does not have its default."""
     for name, default in later.items():
         if name in options and not (type(options[name]) is type(default) and options[name] == default):
-            raise LoadError(
-                f"the kernels of revision {revision} are too old for {name}. "
-                "Load a newer revision, or write the snapshot again"
-            )
+            raise too_old(revision, name)
     return {name: value for name, value in options.items() if name not in later}

@@ -18,11 +18,11 @@ from .._warmup.first_call import dtype_of_call, kind_of_call, rehearsal_of_call,
 from .._warmup.rehearsal import Model, Rehearsal, rehearsal_for, self_check
 from .._warmup.warm_up import check_options, in_plain_torch, triton_fault
 from .builds import Found, Source
-from .keywords import later_keywords, without_later_keywords
+from .keywords import later_keywords, too_old, without_later_keywords
 
 
 class Kernels:
-    """The four functions of `loss_head`, whose `help()` has their arguments.
+    """The functions of `loss_head`, whose `help()` has their arguments.
 
     Here `backend="auto"` means the backend that `load` chose, or torch once a check of the Triton kernels has failed.
     """
@@ -42,7 +42,9 @@ class Kernels:
     def _call(self, name: str, args: tuple[Any, ...], backend: str, options: dict[str, Any]) -> Any:
         options = self.understood(options)
         if backend in ("auto", "triton"):
-            backend = self._owner._checked_backend(backend, name, args, options)
+            # `linear_loss` launches the kernels of `linear_logprobs`, which has the same first three arguments.
+            checked = ("linear_logprobs", args[:3]) if name == "linear_loss" else (name, args)
+            backend = self._owner._checked_backend(backend, *checked, options)
         try:
             return getattr(self._module, name)(*args, backend=backend, **options)
         except TypeError as error:
@@ -61,6 +63,11 @@ class Kernels:
 
     def linear_jsd(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
         return self._call("linear_jsd", args, backend, options)
+
+    def linear_loss(self, *args: Any, backend: str = "auto", **options: Any) -> Any:
+        if not hasattr(self._module, "linear_loss"):
+            raise too_old(self._owner.revision, "linear_loss")
+        return self._call("linear_loss", args, backend, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner, "kernels")
@@ -92,7 +99,7 @@ class Loaded:
 
     @property
     def kernels(self) -> Kernels:
-        """`token_logprobs`, `linear_logprobs`, `linear_cross_entropy` and `linear_jsd`."""
+        """`token_logprobs`, `linear_logprobs`, `linear_cross_entropy`, `linear_jsd` and `linear_loss`."""
         return self._kernels
 
     @property
@@ -136,7 +143,7 @@ class Loaded:
 
         Args:
             dtype: The dtype of the GEMMs, which is autocast's if that will be on. For `token_logprobs`, the logits'.
-            functions: The names of the functions that will be called.
+            functions: The names of the functions that will be called. "linear_logprobs" also covers `linear_loss`.
             bias: Whether the head has a bias.
             frozen: Whether the head gets no gradient, as under LoRA.
             padded_vocab_size: The head's rows, if they are more than `vocab_size`.
@@ -150,7 +157,8 @@ class Loaded:
             low_rank_dtype: The factors' dtype, which is autocast's if that will be on. The default is `dtype`.
             differentiate: "entropy" or "logsumexp", if the loss will depend on them.
             options: Keywords of the calls, such as `softcap`, `outputs`, `top_k` or `beta`. Each goes to the functions
-                that take it. Any tensor as `temperature` stands for one with a value for each token.
+                that take it. A tensor as `temperature`, or as a weight of `linear_jsd`, stands for any with a value for
+                each token, and a tensor as `teacher_logits` for any of its dtype.
         """
         model = Model(
             *(hidden_size, vocab_size, dtype, bias, frozen),

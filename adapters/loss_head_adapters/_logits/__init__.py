@@ -1,5 +1,6 @@
 """`Logits`, the tensor that a patched head returns. Importing this package imports torch's compiler."""
 
+from . import kl_div  # noqa: F401 (It registers its handler.)
 from .direct import is_deferred, is_plain_product, linear_function, token_scores
 from .graph import saved_tensor_hooks
 from .head import Head

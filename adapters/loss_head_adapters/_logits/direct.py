@@ -54,8 +54,8 @@ def linear_function(name: str, logits: Any, labels: Any = None, *, teacher: Any 
     device, transform, checks = call.modes.device, rows.transform, [call.held.start_check()]
     operands, others = logits._operands(rows), (labels,)
     if teacher is not None:
-        others, options = _teacher_arguments(teacher, logits, options)
-        checks.append(teacher._call.held.start_check())
+        others, options = _teacher_arguments(teacher, logits, options | ({} if labels is None else {"labels": labels}))
+        checks += [teacher._call.held.start_check()] if others else []
     # The kernels add to `weight_grad` in place, so a copy of it would lose the gradient.
     options = {key: value if key == "weight_grad" else _moved(value, device) for key, value in options.items()}
     if transform.temperature is not None:
@@ -70,10 +70,14 @@ def linear_function(name: str, logits: Any, labels: Any = None, *, teacher: Any 
 
 def _teacher_arguments(teacher: Any, student: Tensor, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if student.shape != teacher.shape:
-        raise ValueError(f"the student's logits are {list(student.shape)}, but the teacher's are {list(teacher.shape)}")
-    rows = teacher._rows()
-    if rows.transform.temperature is not None:
-        raise ValueError("the kernels take no temperature for each token of a teacher's")
+        raise ValueError(
+            f"the student's logits are {list(student.shape)}, but the teacher's are {list(teacher.shape)}. If the "
+            "models share a tokenizer and differ only in padding, pass vocab_size=len(tokenizer)"
+        )
+    rows = teacher._rows() if isinstance(teacher, Logits) else None
+    if rows is None or rows.transform.temperature is not None:
+        dense = teacher._values_for("a temperature for each token") if isinstance(teacher, Logits) else teacher
+        return (), options | {"teacher_logits": dense.detach()}
     with torch.no_grad():
         hidden, weight, bias, *_ = teacher._operands(rows).plus_bias(rows.transform.bias).without_low_rank()
     own = {"teacher_logit_scale": rows.transform.logit_scale, "teacher_softcap": rows.transform.softcap}

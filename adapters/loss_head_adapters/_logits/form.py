@@ -181,6 +181,12 @@ def _pick(rows: Rows, dtype: torch.dtype, indices: list[Any]) -> Result | None:
     return Result(rows._replace(tokens=tokens, dim=tokens.ndim, are_distinct=are_distinct, start=None), dtype, True)
 
 
+@_rule(aten.index_select.default)
+def _select(rows: Rows, dtype: torch.dtype, dim: int, index: Tensor) -> Result | None:
+    dim %= rows.tokens.ndim + 1
+    return _pick(rows, dtype, [*[None] * dim, index]) if index.ndim == 1 else None
+
+
 @_rule(aten._log_softmax.default)
 def _log_softmax(rows: Rows, dtype: torch.dtype, dim: int, half_to_float: bool, kind: str = LOGPROBS) -> Result | None:
     if rows.kind not in (LOGITS, LOGPROBS) or dim not in (rows.dim, rows.dim - rows.tokens.ndim - 1):

@@ -27,6 +27,8 @@ from .history import Forward, History
 from .operands import Operands
 from .reads import NO_LABEL, Read
 
+_BESIDE_KL = "the program reads its logits beside a kl_div of them. `divergence` takes such a mixture in one pass"
+
 
 @dataclasses.dataclass
 class Pass:
@@ -54,7 +56,7 @@ class Passes:
         self.answered: list[Read] = []
         self._done: list[Pass] = []
         self._was_needed = False  # The program has used a result, and so no later labels can join its pass.
-        self._are_more_coming = False
+        self._are_more_coming = self._has_divergence = False
         # The kernels' graph starts at these leaves. The head's node runs its backward, once for all the reads.
         self._leaves = [
             tensor.detach().requires_grad_() if tensor is not None and modes.grad and learns else None
@@ -118,6 +120,14 @@ class Passes:
             self._run_waiting()
         return True
 
+    def add_divergence(self) -> bool:
+        """Returns False if the head is also read in another way. A divergence shares its pass with no other read."""
+        history = self._history
+        if self._has_divergence or self.answered or self.waiting:
+            history.given_up = history.given_up or _BESIDE_KL
+        self._has_divergence = True
+        return history.given_up is None
+
     def _expects_labels(self, latest: Read) -> bool:
         """Returns whether this call may yet get labels that have to be in its pass."""
         if self._history.has_pieces:
@@ -134,6 +144,8 @@ class Passes:
 
     def _waste_of(self, read: Read) -> str | None:
         """Returns why this read would need a pass of its own in every step. The history spares any other read that."""
+        if self._has_divergence:
+            return _BESIDE_KL
         for other in (*self.answered[:1], *self.waiting[:1]):
             if other.rows.transform.key != read.rows.transform.key:
                 return "the program reads its logits at two scales"

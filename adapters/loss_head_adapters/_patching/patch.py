@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._common.arguments import as_float, check_count
+from .._common.arguments import as_float, check_count, check_fraction
 from .._common.compiler import constant_result
 from .._common.errors import LoadError, warn_of_fallback
 from .._loading.load import load
 from .._loading.loaded import Loaded
+from .._warmup.first_call import dtype_of_call
 from .compiling import eager_unless_fullgraph
 from .fsdp_outputs import keep_fp32_outputs
 from .replacing import replace
@@ -58,11 +59,13 @@ class Options(NamedTuple):
 
     memory_budget: float | str | None
     grad_samples: int | None
+    grad_tolerance: float | None
 
     @classmethod
-    def checked(cls, memory_budget: Any, grad_samples: Any) -> Options:
+    def checked(cls, memory_budget: Any, grad_samples: Any, grad_tolerance: Any) -> Options:
         samples = None if grad_samples is None else check_count("grad_samples", grad_samples, 1)
-        return cls(_checked_budget(memory_budget), samples)
+        tolerance = None if grad_tolerance is None else check_fraction("grad_tolerance", grad_tolerance)
+        return cls(_checked_budget(memory_budget), samples, tolerance)
 
 
 class Patch:
@@ -83,6 +86,7 @@ class Patch:
         self.is_strict, self.is_active = options.get("strict", False), True
         self.step, self._stats = Progress(), Stats()
         self.warned: set[str] = set()
+        self.dtypes: set[torch.dtype] = set()  # The GEMMs of the served calls have had these.
         self._cleanups: list[Callable[[], object]] = []
         self._register()
 
@@ -154,6 +158,7 @@ class Patch:
             keywords.setdefault("memory_budget", self.options.memory_budget)
         if function in ("linear_logprobs", "linear_cross_entropy"):
             keywords.setdefault("grad_samples", self.options.grad_samples)
+            keywords.setdefault("grad_tolerance", self.options.grad_tolerance)
         if is_compiling():
             # An op counts each run of the graph. The kernels read its result, or it would be removed as dead code.
             name = "mask" if function == "linear_jsd" else "labels"
@@ -161,6 +166,7 @@ class Patch:
             return getattr(self.loaded.kernels, function)(*args, **keywords)
         result = getattr(self.loaded.kernels, function)(*args, **keywords)
         self._stats.served, self.step.is_served = self._stats.served + 1, True
+        self.dtypes.add(dtype_of_call(args[0]))
         if is_head:
             keep_fp32_outputs()
         # Only backward shows whether the model learns from these results, or from another loss of full logits.

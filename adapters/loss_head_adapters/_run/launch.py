@@ -15,6 +15,7 @@ from typing import Any
 
 from .._common.errors import LoadError
 from .libraries import HOOKS
+from .recorder import SAVERS
 
 _STARTUP = str(Path(__file__).resolve().with_name("startup"))
 
@@ -31,13 +32,13 @@ def environment(options: dict[str, Any]) -> dict[str, str]:
         raise LoadError(f"PYTHONPATH cannot name {_STARTUP}. Install loss-head in a folder without {os.pathsep!r}")
     given = os.environ.get("PYTHONPATH")
     others = [entry for entry in given.split(os.pathsep) if entry != _STARTUP] if given else []
-    request = {"modules": sorted({name for name, _ in HOOKS}), "options": options}
+    request = {"modules": sorted({*dict(HOOKS), *SAVERS}), "options": options}
     return {**os.environ, "PYTHONPATH": os.pathsep.join([_STARTUP, *others]), "LOSS_HEAD_RUN": json.dumps(request)}
 
 
 def execute(command: Sequence[str], variables: dict[str, str]) -> int:
     """Returns only if the program cannot start, with the status that a shell would give."""
-    _require_startup_file(command)
+    require_startup_file(command)
     program = os.path.expanduser(command[0])
     # Python ignores these two signals at its start, and the program would inherit that.
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
@@ -46,12 +47,16 @@ def execute(command: Sequence[str], variables: dict[str, str]) -> int:
     except OSError as error:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        status, why = (127, _missing(program)) if isinstance(error, FileNotFoundError) else (126, error.strerror)
-        print(f"loss-head: cannot run {command[0]}: {why}", file=sys.stderr)
-        return status
+        print(f"loss-head: {why_not_started(command, error)}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
 
 
-def _require_startup_file(command: Sequence[str]) -> None:
+def why_not_started(command: Sequence[str], error: OSError) -> str:
+    why = _missing(os.path.expanduser(command[0])) if isinstance(error, FileNotFoundError) else error.strerror
+    return f"cannot run {command[0]}: {why}"
+
+
+def require_startup_file(command: Sequence[str]) -> None:
     """Refuses a Python that would run the whole program unpatched, and so could not even say so."""
     if flag := _isolating_flag(command):
         raise ValueError(f"-{flag} makes Python ignore the file that patches it. Leave that flag out")

@@ -14,6 +14,7 @@ from .._trl import TRL, unknown_head
 from .._verl import VERL
 from . import megatron, models, torchtitan, trainers, verl
 from .patcher import Patcher
+from .recorder import recorder_of
 
 
 class Library(NamedTuple):
@@ -52,6 +53,8 @@ def on_import(module: ModuleType, options: dict[str, Any]) -> None:
     """Hooks the libraries of a module that the program has just imported. `sitecustomize` calls it."""
     if not _patchers:
         _patchers.append(Patcher(options))
-    for name, hook in HOOKS:
+    if (recorder := recorder_of(_patchers[0])) is not None:
+        recorder.watch(module)
+    for name, hook in HOOKS if recorder is None or recorder.settings.is_patched else ():
         if name == module.__name__:
             hook(module, _patchers[0])

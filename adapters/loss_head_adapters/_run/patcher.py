@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from .._common.errors import LoadError, warn_of_fallback
 from .._loading.load import SharedLoad
 from .._patching.integration import Integration
@@ -28,6 +30,17 @@ class _Record(NamedTuple):
     backend: Callable[[], str | None]  # This gives None for a patch that has not needed the kernels yet.
     stats: Stats
     warned: set[str]
+    dtypes: set[torch.dtype]
+
+
+class Summary(NamedTuple):
+    """What a process has served so far. `text` is empty if there is nothing to say."""
+
+    served: int
+    declined: dict[str, int]
+    is_fp32: bool
+    has_missed: bool  # The process has trained or scored without the kernels.
+    text: str
 
 
 class Patcher:
@@ -92,7 +105,7 @@ class Patcher:
     def count(self, patch: _Patch, name: str, is_lazy: bool = False) -> _Patch:
         """Adds the patch's counts to the line at exit."""
         source = patch if is_lazy else patch.loaded
-        self._records[id(patch.stats)] = _Record(name, lambda: source.backend, patch.stats, patch.warned)
+        self._records[id(patch.stats)] = _Record(name, lambda: source.backend, patch.stats, patch.warned, patch.dtypes)
         self.report_at_exit()
         return patch
 
@@ -108,6 +121,12 @@ class Patcher:
 
     def report(self) -> bool:
         """Writes the line, if there is anything to say. Returns whether the process has missed the kernels."""
+        summary, rank = self.summary(), os.environ.get("RANK")
+        if summary.text:
+            _write(f"loss-head{'' if rank is None else f' (rank {rank})'}: {summary.text}\n")
+        return summary.has_missed
+
+    def summary(self) -> Summary:
         records = [record for record in self._records.values() if record.backend() or record.stats != Stats()]
         served = sum(record.stats.served for record in records)
         declined = sum((collections.Counter(record.stats.declined) for record in records), collections.Counter[str]())
@@ -116,7 +135,7 @@ class Patcher:
         has_own_kernels = "loss_head" in sys.modules and not any(record.backend() for record in records)
         cause = None if served or warned or has_own_kernels else self.why_idle()
         if not (records or self._refusals or cause):
-            return False
+            return Summary(0, {}, False, False, "")
         has_missed = not served and bool(warned or cause) and not has_own_kernels
         names = (f"{record.name} on {backend}" if (backend := record.backend()) else record.name for record in records)
         parts = [f"served {served}" + (f" with {' and '.join(dict.fromkeys(names))}" if records else "")]
@@ -124,9 +143,8 @@ class Patcher:
         parts += sorted(warned - declined.keys())  # Some trainers turn off all warnings, so these are repeated here.
         parts += [*self._refusals, *([cause] if cause and not declined else [])]
         parts += ["--strict makes this a failure"] if has_missed and self.options["strict"] else []
-        rank = os.environ.get("RANK")
-        _write(f"loss-head{'' if rank is None else f' (rank {rank})'}: {' '.join('; '.join(parts).split())}\n")
-        return has_missed
+        is_fp32 = {dtype for record in records for dtype in record.dtypes} == {torch.float32}
+        return Summary(served, dict(declined), is_fp32, has_missed, " ".join("; ".join(parts).split()))
 
 
 def _write(line: str) -> None:

@@ -1,4 +1,4 @@
-"""`score`: the per-token scores of a causal language model, with no logits."""
+"""`score` and `divergence`: the kernels' results for whole causal language models, with no logits."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from .._common.arguments import check_count
+from .._common.errors import LoadError
 from .._common.operands import DTYPES
 from .._loading.load import load
 from .._patching.patch import Patch
@@ -18,7 +21,7 @@ from .models import checked_language_model, path_to
 from .next_tokens import check_causal, next_tokens
 
 _LOAD_OPTIONS = tuple(inspect.signature(load).parameters)
-_MODELS_OWN = "hidden", "weight", "bias", "low_rank", "logit_scale", "softcap"
+_MODELS_OWN = "hidden", "weight", "logits", "bias", "low_rank", "logit_scale", "softcap"
 # `load` checks the kernels and may ask the Hub, which is too slow for each call. These patches replace nothing.
 _loaded: dict[str, Patch] = {}
 
@@ -40,18 +43,14 @@ def score(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
     labels = next_tokens(inner.config, batch, options.get("ignore_index", -100))
     check_causal(inner, batch)
     patch = _patch_for(inner, {name: options.pop(name) for name in _LOAD_OPTIONS if name in options})
-    _check_names(options, patch)
+    _check_names("score", "linear_logprobs", options, patch)
 
     # We import these late because they import torch's compiler, which takes seconds.
     from .._logits import Head, is_deferred, linear_function
     from .forward import deferring
 
-    inputs = {name: value for name, value in batch.items() if name != "labels"}
-    if "use_cache" in _parameters(inner.forward):
-        inputs.setdefault("use_cache", False)
     with deferring(model, Head(patch)):
-        outputs = model(**inputs)
-        logits = _before_each(labels, outputs["logits"] if isinstance(outputs, Mapping) else outputs[0], model, inner)
+        logits = _logits_of(model, batch, labels)
         if is_deferred(logits):
             scores = linear_function("linear_logprobs", logits, labels, **options)
         else:
@@ -59,6 +58,49 @@ def score(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
     # The result is frozen, and that of a snapshot's kernels may lack the field.
     vars(scores)["mask"] = (labels != options.get("ignore_index", -100)).to(logits.device)
     return scores
+
+
+def divergence(student: nn.Module, teacher: nn.Module, batch: Mapping[str, Any], **options: Any) -> Any:
+    """Runs both models on `batch`, and returns the `Divergence` between their distributions of each next token.
+
+    Each model has its own scale, softcap and adapters, and the teacher gets no gradient. The tokens are those that
+    `score` would score, and they are also the labels of `ce_weight`.
+
+    Args:
+        options: Keywords of `linear_jsd`, such as `beta`, `temperature`, `ce_weight` or `tv_weight`, or of `load`.
+    """
+    inner, teachers = checked_language_model(student), checked_language_model(teacher)
+    labels = next_tokens(inner.config, batch, options.get("ignore_index", -100))
+    check_causal(inner, batch)
+    check_causal(teachers, batch)
+    patch = _patch_for(inner, {name: options.pop(name) for name in _LOAD_OPTIONS if name in options})
+    patch.loaded.kernels.understood({"labels": labels})
+    _check_names("divergence", "linear_jsd", options, patch)
+
+    from .._logits import Head, is_deferred, linear_function
+    from .forward import deferring
+
+    with deferring(teacher, Head(patch)), torch.no_grad():
+        teacher_logits = _logits_of(teacher, batch, labels)
+    with deferring(student, Head(patch)):
+        logits = _logits_of(student, batch, labels)
+        if not is_deferred(logits):
+            why = patch.step.declined or "the model changes its logits in a way that they lack"
+            raise LoadError(f"divergence needs the kernels to serve the student's head, and they cannot: {why}")
+        size = options.pop("vocab_size", None)
+        if size is not None:
+            if check_count("vocab_size", size, 1) > min(logits.shape[-1], teacher_logits.shape[-1]):
+                raise ValueError(f"vocab_size must be at most each model's number of logits, got {size}")
+            logits, teacher_logits = logits[..., :size], teacher_logits[..., :size]
+        return linear_function("linear_jsd", logits, labels, teacher=teacher_logits, **options)
+
+
+def _logits_of(model: nn.Module, batch: Mapping[str, Any], labels: Tensor) -> Any:
+    inner, inputs = checked_language_model(model), {name: value for name, value in batch.items() if name != "labels"}
+    if "use_cache" in _parameters(inner.forward):
+        inputs.setdefault("use_cache", False)
+    outputs = model(**inputs)
+    return _before_each(labels, outputs["logits"] if isinstance(outputs, Mapping) else outputs[0], model, inner)
 
 
 def _patch_for(model: Any, load_options: dict[str, Any]) -> Patch:
@@ -75,17 +117,18 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, Any]:
     return inspect.signature(function).parameters
 
 
-def _check_names(options: dict[str, Any], patch: Patch) -> None:
+def _check_names(caller: str, function: str, options: dict[str, Any], patch: Patch) -> None:
     """Raises before the model runs. Older kernels name the features that they lack."""
     if not options:
         return
     kernels = patch.loaded.kernels
-    taken = _parameters(kernels._module.linear_logprobs)
+    taken = _parameters(getattr(kernels._module, function))
     for name in kernels.understood(options):
-        if name in _MODELS_OWN or name == "labels":
-            raise TypeError(f"score takes {name} from the {'batch' if name == 'labels' else 'model'}, not as an option")
+        if name.removeprefix("teacher_") in _MODELS_OWN or name == "labels":
+            source = "batch" if name == "labels" else "model"
+            raise TypeError(f"{caller} takes {name} from the {source}, not as an option")
         if name not in taken:
-            raise TypeError(f"score got the option {name!r}, which neither linear_logprobs nor load takes")
+            raise TypeError(f"{caller} got the option {name!r}, which neither {function} nor load takes")
 
 
 def _before_each(labels: Tensor, logits: Any, model: nn.Module, inner: nn.Module) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -62,10 +63,10 @@ class Heads:
         """
         return (device.type in ("cpu", "cuda", "xpu") and not needs_whole_graph()) or theirs(device, *args, **kwargs)
 
-    def takes_logits(self, theirs: _Stock, logits: Tensor, *args: Any, **kwargs: Any) -> bool:
+    def takes_logits(self, theirs: _Stock, *args: Any, **kwargs: Any) -> bool:
         """Wraps `_supports_trl_loss_kernel`, to count the logits that TRL never hands to a kernel."""
-        is_supported = theirs(logits, *args, **kwargs)
-        if not is_supported and (is_compiling() or not is_deferred(logits)):
+        is_supported = theirs(*args, **kwargs)
+        if not is_supported and (is_compiling() or not any(map(is_deferred, args))):
             self._patch.decline(_NO_KERNEL, warn=False)
         return is_supported
 
@@ -299,7 +300,7 @@ def _is_inside_declined_call() -> bool:
 
 def _gathering_context() -> Callable[..., AbstractContextManager[Any]]:
     """Returns TRL's context that gathers a head under ZeRO-3. It has had two names, and came with TRL 1.6."""
-    names = vars(sys.modules["trl.trainer.sft_trainer"]) | vars(sys.modules["trl.trainer.utils"])
+    names = vars(importlib.import_module("trl.trainer.sft_trainer")) | vars(sys.modules["trl.trainer.utils"])
     return names.get("maybe_gather_lm_head_ctx") or names.get("_maybe_gather_lm_head_ctx", lambda *_: nullcontext())
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._common.operands import DTYPES
-from .rehearsal import Model, Rehearsal, rehearsal_for, rehearsed_keywords, self_check
+from .rehearsal import PER_TOKEN, Model, Rehearsal, rehearsal_for, rehearsed_keywords, self_check
 from .warm_up import check_options
 
 # Triton compiles for each remainder of a size by 16, and `top_k` needs up to this many columns.
@@ -57,6 +57,7 @@ def rehearsal_of_call(module: ModuleType, function: str, args: tuple[Any, ...], 
         given = inspect.signature(getattr(module, function)).bind(*args, **options).arguments
         names = rehearsed_keywords(getattr(module, function)) - _NOT_COPIED
         copied = {name: value for name, value in given.items() if name in names and _is_setting(name, value)}
+        copied |= {name: torch.empty(0, dtype=value.dtype) for name, value in copied.items() if torch.is_tensor(value)}
         hinted = given.get("differentiate")
         hint = ["entropy"] if _is_setting("differentiate", hinted) and "entropy" in (hinted or ()) else []
         rehearsal = rehearsal_for(module, _small_model(given), [function], hint, copied)
@@ -70,7 +71,9 @@ def rehearsal_of_call(module: ModuleType, function: str, args: tuple[Any, ...], 
 
 def _is_setting(name: str, value: Any) -> bool:
     """An iterator, such as a generator of `outputs`, can be read only once, and that is for the real call."""
-    return name == "temperature" or not (value is None or isinstance(value, Tensor) or hasattr(value, "__next__"))
+    if name in (*PER_TOKEN, "teacher_logits", "labels"):  # The check draws a tensor of its own in the place of each.
+        return value is not None
+    return not (value is None or isinstance(value, Tensor) or hasattr(value, "__next__"))
 
 
 def _requires_grad(value: Any) -> bool:
@@ -98,7 +101,7 @@ def _small_model(given: dict[str, Any]) -> Model:
         frozen=frozen,
         padded_vocab_size=small + (rows - vocab) % _ROWS,
         teacher_hidden_size=width("teacher_hidden") or 1,
-        teacher_dtype=_gemm_dtype(given, "teacher_") if "teacher_weight" in given else dtype,
+        teacher_dtype=_gemm_dtype(given, "teacher_") if given.get("teacher_weight") is not None else dtype,
         teacher_bias=given.get("teacher_bias") is not None,
         ids=width("ids"),
         support=width("support"),

@@ -20,6 +20,8 @@ from .._common.functions import FUNCTIONS
 from .._common.operands import DTYPES
 
 _LOGIT_SPREAD = 2.0
+_METRICS = "divergence", "nll", "total_variation", "agreement"
+PER_TOKEN = "temperature", "jsd_weight", "tv_weight", "ce_weight"
 # Warm-up does not take these options: it chooses the backend, runs no collective and writes to no tensor of the
 # caller's.
 _NOT_REHEARSED = {"backend", "vocab_group", "vocab_start", "sequence_parallel", "reduce_hidden_grad", "weight_grad"}
@@ -103,7 +105,8 @@ def rehearsed_keywords(function: Any) -> set[str]:
 def rehearsal_for(
     module: ModuleType, model: Model, functions: Any, differentiate: Any, options: Mapping[str, Any]
 ) -> Rehearsal:
-    functions = _names("functions", functions, FUNCTIONS)
+    functions = _names("functions", functions, (*FUNCTIONS, "linear_loss"))
+    functions = ["linear_logprobs" if name == "linear_loss" else name for name in functions]
     differentiate = _names("differentiate", differentiate, ("entropy", "logsumexp"))
     if not functions:
         raise ValueError(f"functions must name at least one of {FUNCTIONS}")
@@ -114,6 +117,8 @@ def rehearsal_for(
     calls = []
     for function, taken in keywords.items():
         own = {name: value for name, value in options.items() if name in taken}
+        if len(keywords) > 1 and isinstance(own.get("outputs"), (tuple, list, set)):  # Each takes its own names.
+            own["outputs"] = [name for name in own["outputs"] if (name in _METRICS) == (function == "linear_jsd")]
         calls += _calls_of(function, model, differentiate, own)
         if "top_k" in taken:  # Older kernels need labels.
             calls += _without_labels(calls[-1])
@@ -129,7 +134,9 @@ def _calls_of(function: str, model: Model, differentiate: tuple[str, ...], optio
     if function.endswith("logprobs"):
         options = {"outputs": tuple({"entropy", *differentiate}), **options}
         trained = [Call(function, ("logprobs", *differentiate), options, budgets)]
-        for name in ["id_logprobs"] * bool(model.ids) + ["top_logprobs"] * (options.get("top_k") is not None):
+        has_tail = isinstance(options["outputs"], (tuple, list, set)) and "tail_logprob" in options["outputs"]
+        wanted = {"id_logprobs": model.ids, "top_logprobs": options.get("top_k") is not None, "tail_logprob": has_tail}
+        for name in filter(wanted.get, wanted):
             trained.append(Call(function, ("logprobs", name, *differentiate), options, budgets))
     else:
         # A mean whose budget is too small for token chunks launches the same kernels as a per-token loss.
@@ -209,8 +216,8 @@ class Inputs:
         model, trains = self.model, bool(call.differentiated)
         vocab = min(model.vocab_size, 256 + model.vocab_size % 256) if call.narrowed else model.vocab_size
         keywords: dict[str, Any] = {"vocab_size": vocab, **call.options}
-        if torch.is_tensor(keywords.get("temperature")):
-            keywords["temperature"] = torch.linspace(0.75, 1.25, self.tokens, device=self.device)
+        for name in (name for name in PER_TOKEN if torch.is_tensor(keywords.get(name))):
+            keywords[name] = torch.linspace(0.75, 1.25, self.tokens, device=self.device)
         if call.narrowed and keywords.get("top_k") is not None:
             keywords["top_k"] = min(keywords["top_k"], vocab)
         columns = self.columns % vocab
@@ -232,8 +239,7 @@ class Inputs:
         # Triton compiles other token-listing kernels for int32 labels and for a missing mask. The call without
         # gradients covers both.
         if call.function == "linear_jsd":
-            keywords |= {"mask": self.scored if trains else None, "teacher_bias": self.teacher[2]}
-            return [*positional, *self.teacher[:2]], keywords, leaves
+            return positional, keywords | self._distillation(call, columns[:, 0]), leaves
         if call.function.endswith("logprobs"):
             widths = {"ids": model.ids, "support": model.support if call.labelled or model.ids else 0}
             keywords |= {name: columns[:, :width].contiguous() for name, width in widths.items() if width}
@@ -241,8 +247,23 @@ class Inputs:
                 keywords["use_support"] = torch.arange(self.tokens, device=self.device) % 2 == 0
         if not call.labelled:
             return positional, keywords, leaves
+        return [*positional, self._labels(call, columns[:, 0])], keywords, leaves
+
+    def _labels(self, call: Call, columns: Tensor) -> Tensor:
         ignore_index = call.options.get("ignore_index", -100)
         # The labels may be int32. Any other `ignore_index` marks no label, and the function says if it is bad.
         fits = isinstance(ignore_index, numbers.Integral) and abs(int(ignore_index)) < 2**31
-        labels = torch.where(self.scored, columns[:, 0], int(ignore_index) if fits else columns[:, 0])
-        return [*positional, labels if trains else labels.int()], keywords, leaves
+        labels = torch.where(self.scored, columns, int(ignore_index) if fits else columns)
+        return labels if call.differentiated else labels.int()
+
+    def _distillation(self, call: Call, columns: Tensor) -> dict[str, Any]:
+        """Returns the teacher's tensors, the mask and any labels."""
+        keywords: dict[str, Any] = {"mask": self.scored if call.differentiated else None}
+        if torch.is_tensor(given := call.options.get("teacher_logits")):
+            keywords["teacher_logits"] = self.logits.to(given.dtype)
+        else:
+            keywords |= dict(zip(("teacher_hidden", "teacher_weight", "teacher_bias"), self.teacher))
+        weight = call.options.get("ce_weight", 0)
+        if "labels" in call.options or "nll" in call.options.get("outputs", ()) or torch.is_tensor(weight) or weight:
+            keywords["labels"] = self._labels(call, columns)
+        return keywords

@@ -28,7 +28,8 @@ _Result = TypeVar("_Result")
 _VALUE_TOLERANCE = 1e-3
 _ROUNDED_TOLERANCE = 4e-2
 # These results are not compared, because the backends may break a near tie between logits differently.
-_UNCHECKED = ("is_top1", "accuracy", "top_ids")
+_UNCHECKED = ("is_top1", "accuracy", "top_ids", "agreement")
+_SAMPLING = {"grad_samples": 30_000, "grad_tolerance": 1e-4}
 
 
 def in_plain_torch(function: Callable[[], _Result], device: torch.device) -> _Result:
@@ -55,7 +56,8 @@ def in_plain_torch(function: Callable[[], _Result], device: torch.device) -> _Re
 
 def _run(module: ModuleType, call: Call, inputs: Inputs, **overrides: object) -> dict[str, Tensor]:
     positional, keywords, leaves = inputs.arguments(call)
-    devices, samples = [] if inputs.device.type == "cpu" else [inputs.device], keywords.get("grad_samples") is not None
+    devices = [] if inputs.device.type == "cpu" else [inputs.device]
+    samples = any(keywords.get(name) is not None for name in _SAMPLING)
     with torch.random.fork_rng(devices, samples, device_type=inputs.device.type):  # The caller's random state is kept.
         result = getattr(module, call.function)(*positional, **{**keywords, **overrides})
     values = {name: value for name, value in vars(result).items() if torch.is_tensor(value) and name not in _UNCHECKED}
@@ -101,14 +103,14 @@ def _difference(results: dict[str, Tensor], expected: dict[str, Tensor], model: 
 
 
 def _tempered(call: Call) -> Call:
-    """Replaces scales, temperatures, softcaps and `grad_samples` with moderate values.
+    """Replaces scales, temperatures, softcaps and the amounts of sampling with moderate values.
 
     Their values do not affect which kernels compile, and extreme ones would leave only noise to compare.
     """
     scales = [name for name in call.options if name.endswith(("temperature", "logit_scale"))]
     options = {name: value for name, value in call.options.items() if name not in scales or torch.is_tensor(value)}
     caps = {name: 30.0 for name, value in options.items() if name.endswith("softcap") and value is not None}
-    samples = {} if options.get("grad_samples") is None else {"grad_samples": 30_000}
+    samples = {name: value for name, value in _SAMPLING.items() if options.get(name) is not None}
     return call._replace(options=options | caps | samples)
 
 

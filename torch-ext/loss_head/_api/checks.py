@@ -20,7 +20,7 @@ _MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, *_INTEGERS)
 MOST_TOP_K = 4096
 _NO_CAP = 2**60
 _FP32_MAX = torch.finfo(torch.float32).max
-_OUTPUTS = ("entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs")
+_OUTPUTS = ("entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs", "tail_logprob")
 _LOG2E = math.log2(math.e)
 
 
@@ -256,7 +256,7 @@ def memory_budget(value: Any) -> int | str | None:
     return _NO_CAP if value > _NO_CAP else int(value)
 
 
-def _names(name: str, value: Any, choices: Sequence[str]) -> list[str]:
+def names_in(name: str, value: Any, choices: Sequence[str]) -> list[str]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a collection of names, such as ('entropy',), got {value!r}")
     return [choice(f"each name in {name}", entry, choices) for entry in value]
@@ -279,12 +279,22 @@ def grad_samples(value: Any) -> int:
     return 0 if value is None else int(value)
 
 
+def grad_tolerance(value: Any) -> float:
+    """Returns 0 for None."""
+    if value is not None and not 0 < real("grad_tolerance", value) < 1:
+        raise ValueError(f"grad_tolerance must be between 0 and 1, or None for the exact gradient, got {value}")
+    return 0.0 if value is None else float(value)
+
+
 def outputs(value: Any, with_ids: bool, with_top: bool) -> tuple[str, ...]:
     """Returns the scores to make beside the label's logprob, in a fixed order."""
     implied = (*(["id_logprobs"] if with_ids else []), *(["top_logprobs", "top_ids"] if with_top else []))
-    names = _names("outputs", value, ("logprobs", *_OUTPUTS, *implied))
+    names = names_in("outputs", value, ("logprobs", *_OUTPUTS, *implied))
+    if "tail_logprob" in names and not implied:
+        raise ValueError("outputs may name 'tail_logprob' only with ids or top_k, outside which it lies, got neither")
     return *[name for name in _OUTPUTS if name in names], *implied
 
 
 def differentiate(value: Any) -> list[str]:
-    return _names("differentiate", value, ("logprobs", "entropy", "logsumexp", "id_logprobs", "top_logprobs"))
+    scores = "logprobs", "entropy", "logsumexp", "id_logprobs", "top_logprobs", "tail_logprob"
+    return names_in("differentiate", value, scores)

@@ -51,8 +51,8 @@ def _call_on_shards(function: Callable[..., Any], arguments: dict[str, Any]) -> 
     local = {name: _local(layout, name, value) for name, value in arguments.items()}
     if check.flag("inplace_backward", local.get("inplace_backward", False)):
         local["inplace_backward"] = False  # Autograd cannot see that a write to a shard has changed its DTensor.
-    if local.get("grad_samples") is not None:
-        local["grad_samples"] = SeededSamples(local["grad_samples"], layout.shared_seed(new_seed(local["weight"])))
+    if local.get("grad_samples") is not None or local.get("grad_tolerance") is not None:
+        local["grad_samples"] = SeededSamples(local.get("grad_samples"), layout.shared_seed(new_seed(local["weight"])))
     result = function(**{**local, **layout.split})
     if not torch.compiler.is_compiling() and not is_checkpointed():
         _pass_on_writes(layout.shards, result)
@@ -90,10 +90,10 @@ def _local(layout: Layout, name: str, value: Any) -> Any:
         return layout.head(name, value)
     if name in _PER_TOKEN:
         return layout.per_token(name, value)
-    if name == "temperature":
+    if name in ("temperature", "jsd_weight", "tv_weight", "ce_weight"):
         check.broadcasts(name, value, layout.tokens, "that of the tokens")
         return layout.per_token(name, value.expand(layout.tokens))
-    if name == "logits":
+    if name in ("logits", "teacher_logits"):
         return layout.logits(value)
     return layout.weight_grad(value) if name == "weight_grad" else layout.common(name, value)
 
@@ -104,7 +104,7 @@ def _distributed(layout: Layout, result: Any, arguments: dict[str, Any]) -> Any:
     if isinstance(result, TokenScores):
         return TokenScores(**{name: None if own is None else layout.scores(own) for name, own in fields.items()})
     reduction, own_count = arguments.get("reduction", "mean"), fields.pop("num_tokens")
-    count = layout.total(own_count)
+    count, fields = layout.total(own_count), {name: own for name, own in fields.items() if own is not None}
     whole = {"num_tokens": layout.replicated(count)}
     if "per_token" in fields:
         whole["per_token"] = _distributed(layout, fields.pop("per_token"), arguments)

@@ -1,4 +1,4 @@
-"""What the three functions on hidden states share: their options, their casts and a mean's divisor."""
+"""What the functions on hidden states share: their options, their casts and a mean's divisor."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._autograd.cast import cast_head
 from .._autograd.eager import is_plain
+from .._autograd.op import Op
 from .._common.offloading import is_checkpointed
 from .._common.options import Options, Sharding
 from .._common.records import Inputs
@@ -30,6 +31,7 @@ def new_seed(like: Tensor) -> Tensor:
 
 
 def linear_call(
+    op: Op,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -42,6 +44,7 @@ def linear_call(
     backend: Any,
     divisor: float | Tensor | None = None,
     grad_samples: Any = None,
+    grad_tolerance: Any = None,
     **checked: Any,
 ) -> tuple[Options, Inputs]:
     """Checks the keywords that are named here. `tensors` and `checked` are further fields of the two records."""
@@ -65,6 +68,7 @@ def linear_call(
         donates=learns and weight_grad is None and _may_donate(weight, head, checked["sharding"]),
         skip_ignored=check.flag("skip_ignored", skip_ignored),
         grad_samples=check.grad_samples(grad_samples),
+        grad_tolerance=check.grad_tolerance(grad_tolerance),
         budget=None if isinstance(budget, str) else budget,
         **checked,
     )
@@ -73,13 +77,14 @@ def linear_call(
         compared = divisor.detach() if isinstance(divisor, Tensor) else rows.new_ones((), dtype=torch.float32) * divisor
         tensors = {**tensors, "divisor": compared}
     buffer = check.weight_grad(weight_grad, weight, options.weight_grad)
-    if options.grad_samples:
+    if options.grad_samples or options.grad_tolerance:
         # A call without a gradient draws too. Reentrant checkpointing runs it both ways, and any dropout that follows
         # must find the generator in the same state.
         tensors = {**tensors, "seed": new_seed(rows) if seed is None else seed}
     inputs = Inputs(rows, head, bias, grad_buffer=buffer if options.weight_grad else None, **tensors)
     if isinstance(budget, str) and not torch.compiler.is_compiling():
-        options = options._replace(budget=auto_budget(options, inputs))
+        assert op.scorer is not None
+        options = options._replace(budget=auto_budget(options, inputs, op.scorer.planner))
     return options, inputs
 
 

@@ -11,8 +11,8 @@ from .._autograd.op import linear_op
 from . import checks as check
 from .dtensors import accepts_dtensors
 from .linear_call import given_divisor, linear_call
-from .results import CrossEntropy
-from .scores_call import shaped, token_scores
+from .results import CrossEntropy, TokenScores
+from .scores_call import shaped
 from .sharding import all_tokens, sharding_of
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ def linear_cross_entropy(
     memory_budget: float | str | None = None,
     skip_ignored: bool = True,
     grad_samples: int | None = None,
+    grad_tolerance: float | None = None,
     vocab_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
     sequence_parallel: bool = False,
@@ -72,12 +73,17 @@ def linear_cross_entropy(
     tensors = {"labels": flat_labels, "token_weights": None if weights_learn else weights}
     tensors["temperature"] = check.temperatures(temperature, name, rows)
     options, inputs = linear_call(
-        *(hidden, weight, bias, tensors),
+        linear_op,
+        hidden,
+        weight,
+        bias,
+        tensors,
         low_rank=low_rank,
         weight_grad=weight_grad,
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,
         grad_samples=grad_samples,
+        grad_tolerance=grad_tolerance,
         backend=backend,
         divisor=divisor,
         transform=check.transform(logit_scale, softcap, temperature),
@@ -91,7 +97,7 @@ def linear_cross_entropy(
     )
     outputs: Any = linear_op(options, inputs)
     loss, num_tokens = outputs.loss, outputs.num_tokens
-    scores: Any = token_scores(outputs, options.outputs, labels.shape)
+    scores: Any = TokenScores(**{name: shaped(getattr(outputs, name), labels.shape) for name in options.outputs})
     if weights is not None and weights_learn:
         loss = loss * torch.where(flat_labels.long() != options.ignore_index, weights, 0)
     if reduction == "none":

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from .._autograd.op import linear_op
+from .._common.options import Options
+from .._common.records import Inputs
 from .._engine.plan import are_many
 from . import checks as check
 from .dtensors import accepts_dtensors
 from .linear_call import linear_call
 from .results import TokenScores
-from .scores_call import score_request, token_scores
+from .scores_call import score_request, shaped_scores
 from .sharding import all_tokens, sharding_of
+from .tail import run_scores
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_SPLIT = "vocab_size", "vocab_group", "vocab_start", "sequence_parallel", "reduce_hidden_grad"
+_REQUEST = "outputs", "ids", "support", "use_support", "top_k", "ignore_index"
+_PLANNING = "low_rank", "weight_grad", "memory_budget", "skip_ignored", "grad_samples", "grad_tolerance", "backend"
 
 
 @accepts_dtensors
@@ -42,6 +50,7 @@ def linear_logprobs(
     memory_budget: float | str | None = None,
     skip_ignored: bool = True,
     grad_samples: int | None = None,
+    grad_tolerance: float | None = None,
     vocab_group: ProcessGroup | None = None,
     vocab_start: int | None = None,
     sequence_parallel: bool = False,
@@ -58,7 +67,7 @@ def linear_logprobs(
         bias: `[V]`. It may hold -inf.
         low_rank: `(low_hidden, low_weight)`, `[..., r]` and `[V, r]`, such as LoRA's. Their product is added to the
             logits before the bias. Both may require grad.
-        outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
+        outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs" and "tail_logprob".
         differentiate: `("entropy",)` if the loss will depend on it, which saves a frozen head one or two GEMMs. It only
             chooses the plan, so results and gradients are right whatever it says.
         ids: `[..., K]`, padded with -1: more tokens to score, into `id_logprobs`.
@@ -76,6 +85,8 @@ def linear_logprobs(
         skip_ignored: Ignored rows cost no GEMM time, for one host sync. False makes none.
         grad_samples: Estimates the gradient of `hidden` from a random sample of the vocabulary, without bias. More
             samples are slower and less noisy; 3000 adds less error than bf16's rounding. All else stays exact.
+        grad_tolerance: Backward may leave out confident tokens at random, without bias, as long as that adds at most
+            this relative error to the gradients. 0.003 is about bf16's own. The scores stay exact.
         vocab_group: The ranks that each hold a slice of the vocabulary, in rank order. `weight` and `bias` are
             this rank's. Labels, ids and `vocab_size` are the whole vocabulary's, and the same on every rank.
         vocab_start: This rank's first id. Without it the slices must be equal. With it, pass `vocab_size` too, or
@@ -85,33 +96,56 @@ def linear_logprobs(
         weight_grad: An FP32 buffer of `weight`'s shape. Backward adds dW to it, unrounded, and returns none.
         backend: "triton", "torch", or "auto" for Triton wherever the device has it.
     """
-    check.head(hidden, weight, bias)
-    split = vocab_size, vocab_group, vocab_start, sequence_parallel, reduce_hidden_grad
-    sharding = sharding_of(weight.shape[0], weight.device, *split)
-    name, rows = all_tokens(hidden, sharding)
-    tensors, fields = score_request(
-        *(name, rows, sharding, labels),
+    options, inputs, shape = logprobs_call(
+        hidden,
+        weight,
+        labels,
+        bias=bias,
+        low_rank=low_rank,
         outputs=outputs,
+        differentiate=differentiate,
         ids=ids,
         support=support,
         use_support=use_support,
         top_k=top_k,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
         ignore_index=ignore_index,
-    )
-    tensors["temperature"] = check.temperatures(temperature, name, rows)
-    selected = sum([tensors[name].shape[1] for name in ("support", "ids") if tensors[name] is not None])
-    options, inputs = linear_call(
-        *(hidden, weight, bias, tensors),
-        low_rank=low_rank,
-        weight_grad=weight_grad,
+        vocab_size=vocab_size,
         memory_budget=memory_budget,
         skip_ignored=skip_ignored,
         grad_samples=grad_samples,
+        grad_tolerance=grad_tolerance,
+        vocab_group=vocab_group,
+        vocab_start=vocab_start,
+        sequence_parallel=sequence_parallel,
+        reduce_hidden_grad=reduce_hidden_grad,
+        weight_grad=weight_grad,
         backend=backend,
-        transform=check.transform(logit_scale, softcap, temperature),
-        entropy_grad="entropy" in check.differentiate(differentiate) and "entropy" in fields["outputs"],
+    )
+    return shaped_scores(run_scores(linear_op, options, inputs), shape)
+
+
+def logprobs_call(hidden: Tensor, weight: Tensor, labels: Any, **given: Any) -> tuple[Options, Inputs, torch.Size]:
+    """Checks all the keywords of `linear_logprobs`. Returns the op's two records, and the shape of the tokens."""
+    check.head(hidden, weight, given["bias"])
+    sharding = sharding_of(weight.shape[0], weight.device, *[given[name] for name in _SPLIT])
+    name, rows = all_tokens(hidden, sharding)
+    tensors, fields = score_request(name, rows, sharding, labels, **{name: given[name] for name in _REQUEST})
+    tensors["temperature"] = check.temperatures(given["temperature"], name, rows)
+    selected = sum([tensors[name].shape[1] for name in ("support", "ids") if tensors[name] is not None])
+    options, inputs = linear_call(
+        linear_op,
+        hidden,
+        weight,
+        given["bias"],
+        tensors,
+        transform=check.transform(given["logit_scale"], given["softcap"], given["temperature"]),
+        entropy_grad="entropy" in check.differentiate(given["differentiate"]) and "entropy" in fields["outputs"],
         # The count may be symbolic, and the branch makes the comparison a plain bool.
         many_selected=True if are_many(selected + fields["top_k"], sharding.widest) else False,  # noqa: SIM210
+        **{name: given[name] for name in _PLANNING},
         **fields,
     )
-    return token_scores(linear_op(options, inputs), options.outputs, rows.shape[:-1])
+    return options, inputs, rows.shape[:-1]

@@ -24,6 +24,7 @@ class TokenScores:
         id_logprobs: `[..., K]`: the log-probability of each of `ids`, where those are given. Differentiable.
         top_ids: `[..., K]`, int64: the `top_k` likeliest ids, highest first, ties to the first id. -1 where ignored.
         top_logprobs: `[..., K]`: their log-probabilities over the whole vocabulary. Differentiable.
+        tail_logprob: The log-probability of all tokens outside `ids`, or without those the top k. Differentiable.
         mask: Boolean: whether the token is scored. Only `loss_head_adapters.score`, which chooses the labels, sets it.
     """
 
@@ -36,6 +37,7 @@ class TokenScores:
     id_logprobs: Tensor | None = None
     top_ids: Tensor | None = None
     top_logprobs: Tensor | None = None
+    tail_logprob: Tensor | None = None
     mask: Tensor | None = None
 
 
@@ -64,14 +66,38 @@ class CrossEntropy:
 @portable
 @dataclasses.dataclass(frozen=True, eq=False)
 class Divergence:
-    """A distillation loss, and metrics without gradient.
+    """A distillation loss, and metrics without gradient: means over the scored tokens, or per token under "none".
+
+    Each of the last four is None unless its term has a weight, or `outputs` names it.
 
     Attributes:
-        loss: The divergence, in nats.
-        entropy: The student's entropy: the mean over the scored tokens, or per token under `reduction="none"`.
+        loss: The weighted sum of the divergence, the total variation and the cross entropy.
+        entropy: The student's entropy, in nats.
         num_tokens: The number of scored tokens: an int64 scalar under every reduction.
+        divergence: The divergence that `beta` names, in nats.
+        nll: The student's negative log-likelihood of the labels, at temperature 1.
+        total_variation: Half the sum of the differences between the two distributions.
+        agreement: How often the two models have the same argmax.
     """
 
     loss: Tensor
     entropy: Tensor
     num_tokens: Tensor
+    divergence: Tensor | None = None
+    nll: Tensor | None = None
+    total_variation: Tensor | None = None
+    agreement: Tensor | None = None
+
+
+@portable
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loss:
+    """What `linear_loss` returns.
+
+    Attributes:
+        loss: The sum of all that `loss_fn` has returned.
+        per_token: The scores of the whole batch, without gradient.
+    """
+
+    loss: Tensor
+    per_token: TokenScores

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 
 from .._common.options import Sharding
-from .._common.records import Outputs
 from . import checks as check
 from .results import TokenScores
 
@@ -68,5 +68,9 @@ def shaped(scores: Any, shape: Sequence[int]) -> Any:
     return scores if scores is None or len(shape) == 1 else scores.view((*shape, *scores.shape[1:]))
 
 
-def token_scores(outputs: Outputs, names: Sequence[str], shape: Sequence[int]) -> TokenScores:
-    return TokenScores(**{"logprobs": None, **{name: shaped(getattr(outputs, name), shape) for name in names}})
+def shaped_scores(scores: TokenScores, shape: Sequence[int]) -> TokenScores:
+    if len(shape) == 1:
+        return scores
+    return TokenScores(
+        **{field.name: shaped(getattr(scores, field.name), shape) for field in dataclasses.fields(scores)}
+    )

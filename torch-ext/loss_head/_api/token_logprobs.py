@@ -16,8 +16,9 @@ from .._common.records import Inputs
 from . import checks as check
 from .dtensors import accepts_dtensors
 from .results import TokenScores
-from .scores_call import score_request, token_scores
+from .scores_call import score_request, shaped_scores
 from .sharding import sharding_of
+from .tail import run_scores
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -65,7 +66,7 @@ def token_logprobs(
     Args:
         logits: `[..., V]` in bf16, fp16 or fp32, with any strides. It may be a DTensor, or a patched head's output.
         labels: `[...]` in int32 or int64. They are not shifted. With None, every token gets the other scores.
-        outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits" and "log_sum_sq_probs".
+        outputs: Any of "entropy", "logsumexp", "is_top1", "mean_logits", "log_sum_sq_probs" and "tail_logprob".
         inplace_backward: Backward writes the gradient over `logits`, and can then run only once. It has no effect
             under torch.compile, saved-tensor hooks or `create_graph=True`, where that would be unsafe.
         ids: `[..., K]`, padded with -1: more tokens to score, into `id_logprobs`.
@@ -88,7 +89,10 @@ def token_logprobs(
     check.rows("logits", logits, "V")
     sharding = sharding_of(logits.shape[-1], logits.device, vocab_size, vocab_group, vocab_start, sequence_parallel)
     tensors, fields = score_request(
-        *("logits", logits, sharding, labels),
+        "logits",
+        logits,
+        sharding,
+        labels,
         outputs=outputs,
         ids=ids,
         support=support,
@@ -103,7 +107,7 @@ def token_logprobs(
         check.no_overlap("inplace_backward=True needs logits", logits)
     transform = check.transform(logit_scale, softcap, temperature)
     options = Options(transform=transform, backend=check.backend(backend), inplace_backward=inplace, **fields)
-    return token_scores(logits_op(options, Inputs(logits, **tensors)), options.outputs, logits.shape[:-1])
+    return shaped_scores(run_scores(logits_op, options, Inputs(logits, **tensors)), logits.shape[:-1])
 
 
 def _may_overwrite() -> bool:

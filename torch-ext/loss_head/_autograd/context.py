@@ -10,15 +10,14 @@ from torch import Tensor
 from .._common.options import Options
 from .._common.records import Gradients, Inputs, Outputs, Saved
 from .._engine.groups import wrapper_named
-from .._engine.jsd_plan import unkept_strategy
-from .._engine.plan import Strategy
 from .eager import is_plain
 
 _INPUTS, _FIELDS = len(Inputs._fields), (*Inputs._fields, *Saved._fields)
-_HEADS = "weight", "teacher_weight"
+_HEADS = "weight", "teacher_weight", "teacher_logits"
 # Backward has its own copy of the token ids, so the caller may edit those. `save` moves the other fields elsewhere.
 _NOT_SAVED: tuple[str, ...] = (
     "labels",
+    "mask",
     "support",
     "ids",
     "grad_buffer",
@@ -29,7 +28,7 @@ _NOT_SAVED: tuple[str, ...] = (
 )
 
 
-def save(ctx: Any, options: Options, inputs: Inputs, saved: Saved) -> None:
+def save(ctx: Any, options: Options, inputs: Inputs, saved: Saved, unsaved: tuple[str, ...]) -> None:
     # A score that nobody differentiates must arrive as None, not as zeros: that is what makes logged entropy free.
     ctx.set_materialize_grads(False)
     # These stay on `ctx` because saved-tensor hooks may copy tensors. A copy would lose the overwritten flag, and dW
@@ -38,13 +37,10 @@ def save(ctx: Any, options: Options, inputs: Inputs, saved: Saved) -> None:
     ctx.options, ctx.wrote_logits, ctx.donated, ctx.checksums = options, False, False, ()
     if options.sharding.group:  # The options hold only the group's name, which does not keep a wrapper alive.
         ctx.wrapper = wrapper_named(options.sharding.group)
-    fields, dropped = dict(zip(_FIELDS, (*inputs, *saved))), _NOT_SAVED
+    fields = dict(zip(_FIELDS, (*inputs, *saved)))
     if saved.all_hidden is not None:
         fields.update(hidden=saved.all_hidden, teacher_hidden=saved.all_teacher_hidden, low_hidden=saved.all_low_hidden)
-    # The teacher, which may be a cast or gathered copy, is held only where backward may project again.
-    if options.beta is not None and unkept_strategy(options) is not Strategy.RECOMPUTE:
-        dropped += "teacher_hidden", "teacher_weight", "teacher_bias"
-    fields.update(dict.fromkeys(dropped))
+    fields.update(dict.fromkeys((*_NOT_SAVED, *unsaved)))
     for name in Inputs._fields:
         if (value := fields[name]) is not None and value.is_inference():
             # Autograd refuses to save a tensor from inference mode, because it could not tell if that were overwritten,
@@ -65,7 +61,9 @@ def _sharing_memory(value: Tensor) -> Tensor:
 def _checksum(head: Tensor) -> Tensor:
     """Returns the bits of the sums of the head's rows and columns, which take no copy of it."""
     # Naming the dtype keeps autocast from widening the head.
-    return torch.cat([head.sum(dim, dtype=head.dtype).view(torch.uint8) for dim in (0, 1)])
+    return torch.cat(
+        [head.sum(dim, dtype=head.dtype).flatten().view(torch.uint8) for dim in (max(head.ndim - 2, 0), -1)]
+    )
 
 
 def unless_changed(ctx: Any, inputs: Inputs, upstream: Outputs) -> Outputs:

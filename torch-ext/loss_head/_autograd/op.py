@@ -6,7 +6,6 @@ ops, whose flat arguments `schema.py` makes from the same records.
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -30,8 +29,6 @@ from .schema import flat_options, flat_results, is_absent, read_arguments, read_
 
 _GRADIENTS, _OUTPUTS = len(Gradients._fields), len(Outputs._fields)
 _DIFFERENTIABLE = Outputs._fields.index("is_top1")  # The outputs before this one can have a gradient.
-# An op may have 64 arguments at most, so backward's takes only those outputs' gradients.
-_Upstream: Any = collections.namedtuple("Upstream", Outputs._fields[:_DIFFERENTIABLE])  # type: ignore[misc]
 _flop_formulas: dict[Any, Callable[..., int]] = {}
 
 
@@ -49,7 +46,7 @@ def _register(
 
     def flat(function: Any, *arguments: Any) -> tuple[Tensor, ...]:
         returned = function(*read_arguments(arguments, records))
-        like = next(value for value in arguments if value is not None)
+        like = next(value for value in arguments if isinstance(value, Tensor))
         return flat_results(returned if len(results) > 1 else [returned], like)
 
     op = torch.library.custom_op(
@@ -65,9 +62,22 @@ def _register(
 
 
 class Op:
-    def __init__(self, name: str, forward: Callable[..., Any], backward: Callable[..., Any], tags: Any = ()) -> None:
-        self._engine_forward, self._engine_backward = forward, backward
-        forward_op = self._forward, shapes.forward, flops.forward, [Inputs], [Outputs, Saved], tags
+    """`scorer` is the objective of an op that projects. The op on existing logits has none."""
+
+    def __init__(self, name: str, scorer: type[loop.Scorer] | None = None) -> None:
+        self.scorer = scorer
+        self._engine_forward: Any = logits.forward if scorer is None else functools.partial(loop.forward, scorer)
+        self._engine_backward: Any = logits.backward if scorer is None else functools.partial(loop.backward, scorer)
+        # The compiler's own CUDA graphs cannot hold the host state, a CPU tensor. torch.cuda.graph is not affected.
+        tags = () if scorer is None else (torch.Tag.cudagraph_unsafe,)
+        forward_op = (
+            self._forward,
+            functools.partial(shapes.forward, scorer),
+            flops.forward,
+            [Inputs],
+            [Outputs, Saved],
+            tags,
+        )
         self._forward_op = _register(f"{name}_forward", *forward_op)
 
         def autograd_backward(ctx: Any, *grads: Tensor | None) -> Any:  # Compiled autograd refuses a method.
@@ -76,7 +86,7 @@ class Op:
         self._forward_op.register_autograd(autograd_backward, setup_context=self._setup_context)
         # Backward is two ops, so that the one without a buffer is pure to the compiler. Both may write the saved
         # buffer and the host state without declaring it, since every call gives the gradients of the same forward.
-        records = [Inputs, Saved, _Upstream]
+        records = [Inputs, Saved, Outputs]
         backward_op = self._registered_backward, shapes.backward, flops.backward, records, [Gradients], tags
         self._backward_op = _register(f"{name}_backward", *backward_op)
         self._backward_into_op = _register(f"{name}_backward_into", *backward_op, mutated="inputs_grad_buffer")
@@ -132,7 +142,7 @@ class Op:
         """Autograd spends time on each argument and result, so it sees only those that can have a gradient."""
         options, inputs, others = arguments[_GRADIENTS:]
         outputs, saved = self._forward(options, inputs)
-        save(ctx, options, inputs, saved)
+        self._save(ctx, options, inputs, saved)
         others += outputs[_differentiable(options) :]
         return outputs[: _differentiable(options)]
 
@@ -140,7 +150,10 @@ class Op:
         options, given = read_arguments(inputs, [Inputs])
         first_constant = _differentiable(options)
         ctx.mark_non_differentiable(*filter(is_absent, output[:first_constant]), *output[first_constant:])
-        save(ctx, options, given, read_results(output, Saved, _OUTPUTS))
+        self._save(ctx, options, given, read_results(output, Saved, _OUTPUTS))
+
+    def _save(self, ctx: Any, options: Options, inputs: Inputs, saved: Saved) -> None:
+        save(ctx, options, inputs, saved, () if self.scorer is None else self.scorer.unsaved(options))
 
     def _autograd_backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         check_backward(ctx)
@@ -159,9 +172,8 @@ class Op:
             else:
                 flops.tell_counters(_flop_formulas)
                 op = self._backward_op if buffer is None else self._backward_into_op
-                gradients = read_results(
-                    op(*inputs, *saved, *upstream[:_DIFFERENTIABLE], *flat_options(options)), Gradients
-                )
+                lists = list(saved), list(upstream[:_DIFFERENTIABLE])
+                gradients = read_results(op(*inputs, *lists, *flat_options(options)), Gradients)
             gradients = Gradients(buffer) if ctx.wrote_logits else gradients
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
@@ -171,12 +183,6 @@ def _differentiable(options: Options) -> int:
     return _DIFFERENTIABLE if options.reduction is None else 1
 
 
-def _looping(name: str, scorer: type[loop.Scorer]) -> Op:
-    # The compiler's own CUDA graphs cannot hold the host state, a CPU tensor. torch.cuda.graph is not affected.
-    tags = (torch.Tag.cudagraph_unsafe,)
-    return Op(name, functools.partial(loop.forward, scorer), functools.partial(loop.backward, scorer), tags)
-
-
-linear_op = _looping("linear", LogprobScorer)
-divergence_op = _looping("divergence", JsdScorer)
-logits_op = Op("logits", logits.forward, logits.backward)
+linear_op = Op("linear", LogprobScorer)
+divergence_op = Op("divergence", JsdScorer)
+logits_op = Op("logits")

@@ -1,7 +1,7 @@
 """Turns the records into a registered op's flat arguments and results, and back.
 
 An op's schema has no place for a record, for a tuple of strings or for a result of None. It may have 64 arguments at
-most, so all the flags travel as the bits of one integer.
+most, so all the flags travel as the bits of one integer, and each record of tensors after the first as one list.
 """
 
 from __future__ import annotations
@@ -43,8 +43,9 @@ _LEAVES = list(_leaves(Options))
 
 def schema(records: Sequence[Any], results: Sequence[Any], mutated: str | None = None) -> str:
     """Describes an op that takes the tensors of `records` and then the options, and returns those of `results`."""
-    tensors = [f"{record.__name__.lower()}_{name}" for record in records for name in record._fields]
+    tensors = [f"{records[0].__name__.lower()}_{name}" for name in records[0]._fields]
     arguments = [f"Tensor(a!) {name}" if name == mutated else f"Tensor? {name}" for name in tensors]
+    arguments += [f"Tensor?[] {record.__name__.lower()}" for record in records[1:]]
     returns = ["Tensor" for record in results for _ in record._fields]
     for name, hint in _LEAVES:
         if hint != "bool":
@@ -68,7 +69,8 @@ def flat_options(options: Options) -> list[Any]:
 def read_arguments(arguments: Sequence[Any], records: Sequence[Any]) -> tuple[Any, ...]:
     """Returns the options, then the records of tensors."""
     values, leaves = iter(arguments), []
-    tensors = [record(*[next(values) for _ in record._fields]) for record in records]
+    tensors = [records[0](*[next(values) for _ in records[0]._fields])]
+    tensors += [record(*next(values)) for record in records[1:]]
     for place, (_, hint) in enumerate(_LEAVES):
         value = bool(arguments[-1] >> place & 1) if hint == "bool" else next(values)
         leaves.append(tuple(filter(None, value.split(","))) if hint == _NAMES else value)  # type: ignore[union-attr]

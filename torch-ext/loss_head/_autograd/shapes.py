@@ -9,28 +9,28 @@ from .._common.options import Options
 from .._common.records import Gradients, Inputs, Outputs, Saved, empty_outputs
 from .._common.tiling import token_pitch
 from .._common.token_stats import STAT_COUNT, Count
-from .._engine import jsd_plan, plan
+from .._engine.loop import Scorer
 from .._engine.selected import id_count, new_packed
 
 
-def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
+def forward(scorer: type[Scorer] | None, options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
     hidden, sharding = inputs.hidden, options.sharding
     total = hidden.shape[0] * sharding.token_slices if inputs.labels is None else inputs.labels.shape[0]
     token_stats = hidden.new_empty(STAT_COUNT, token_pitch(total), dtype=torch.float32)
-    outputs = empty_outputs(options, token_stats, total)
+    outputs = empty_outputs(options, token_stats, total, () if scorer is None else scorer.MEANS)
     if "id_logprobs" in options.outputs:
         outputs = outputs._replace(id_logprobs=token_stats.new_empty(total, id_count(inputs)))
     if options.top_k:
         top_logprobs = token_stats.new_empty(total, options.top_k)
         outputs = outputs._replace(top_logprobs=top_logprobs, top_ids=torch.empty_like(top_logprobs, dtype=torch.int64))
     saved = Saved(token_stats, hidden.new_empty(total, dtype=torch.int32), new_packed(options, inputs, total))
-    if inputs.weight is None:
+    if scorer is None:
         return outputs, saved
 
     def gathered(rows: Tensor | None) -> Tensor | None:
         return rows.new_empty(total, rows.shape[1]) if rows is not None and sharding.sequence_parallel else None
 
-    saved_bytes = (plan if options.beta is None else jsd_plan).saved_buffer_bytes(options, total)
+    saved_bytes = scorer.planner.saved_buffer_bytes(options, total)
     if options.reduction == "none":
         outputs = outputs._replace(loss=token_stats.new_empty(total))
     return outputs, saved._replace(
@@ -40,7 +40,7 @@ def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
         all_hidden=gathered(hidden),
         all_teacher_hidden=gathered(inputs.teacher_hidden),
         all_low_hidden=gathered(inputs.low_hidden),
-        host_state=torch.empty(3, dtype=torch.int64, device="cpu"),
+        host_state=torch.empty(4, dtype=torch.int64, device="cpu"),
     )
 
 

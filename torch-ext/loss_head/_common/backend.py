@@ -13,6 +13,7 @@ from .blocks import (
     Kept,
     Logits,
     LossUpstream,
+    Mixture,
     Sample,
     Scored,
     Selected,
@@ -161,9 +162,18 @@ class Backend(Protocol):
         """Projects `block`, which has all the columns, and keeps its FP32 logits."""
 
     def sum_divergence(
-        self, block: Block, student: UnscaledLogits, teacher: UnscaledLogits, beta: float, sums: Tensor
+        self,
+        block: Block,
+        student: UnscaledLogits,
+        teacher: UnscaledLogits,
+        beta: float,
+        mixture: Mixture | None,
+        sums: Tensor,
     ) -> None:
-        """Writes this rank's part of three sums for each token: the loss, w where p is at most 0.75, and other w."""
+        """Writes this rank's part of three sums for each token: the loss, w where p is at most 0.75, and other w.
+
+        The total variation adds three more: its own value, p where that is at most q, and other p.
+        """
 
     def score_divergence(
         self,
@@ -171,6 +181,7 @@ class Backend(Protocol):
         student: UnscaledLogits,
         teacher: UnscaledLogits,
         beta: float,
+        mixture: Mixture | None,
         token_stats: Tensor,
         gradient: Tensor | None,
         sums: Tensor | None = None,
@@ -185,6 +196,8 @@ class Backend(Protocol):
         log-normalisers. The first is exact for close logits. The second is off by some ε near 1e-7, the same in every
         column. To first order ε adds a multiple of p to w, which `- p * Σw` removes. It also adds ε²/2 to a KL, and
         `beta * (1 - beta)` times that between. Σw reveals ε, so that excess is subtracted.
+
+        A `mixture` may add TOTAL_VARIATION. Its dZ is `-p * Σ[p > q] p` where p ≤ q, and `p * Σ[p ≤ q] p` elsewhere.
         """
 
     def multiply(
@@ -198,12 +211,14 @@ class Backend(Protocol):
         scatter: Tensor | None = None,
         count: Tensor | None = None,
         shares_device: bool = False,
+        is_sparse: bool = False,
     ) -> None:
         """`out[scatter] = factor * (a @ b)`, or `+=` into an FP32 `out`, rounded once. `a` is a block of dZ, or dZᵀ.
 
         `factor` is a scalar, or has one entry for each row. `scatter` needs the latter and no `add`, and then acts as
         in `scale_rows`. The tokens from `count` on may hold anything: they add nothing to a sum over tokens.
-        `shares_device` says that a collective may be holding some of the multiprocessors.
+        `shares_device` says that a collective may be holding some of the multiprocessors. `is_sparse` says that
+        `count` is likely to be far below the number of tokens.
         """
 
     def multiply_sampled(
@@ -217,10 +232,11 @@ class Backend(Protocol):
         Its rows' targets have q = 1. A tile that would keep most of its columns may get the exact product.
         """
 
-    def skips_rows(self, weight: Tensor, out: Tensor | None, rows: int, cols: int, add: bool) -> bool:
-        """Whether `multiply` may get a `count` for blocks of this size, and gains by it.
+    def skips_rows(self, weight: Tensor, exact: tuple[Tensor | None, int, int, bool] | None = None) -> bool:
+        """Whether `multiply` may get a `count`. A backend that returns True also implements `Skipping`.
 
-        `out` has the layout of dW, if that is wanted. A backend that returns True also implements `Skipping`.
+        With `exact`, a count that covers all rows must also cost no time. That holds a tensor with dW's layout if that
+        is wanted, a block's rows and columns, and whether products are added.
         """
 
     def scale_rows(

@@ -46,6 +46,7 @@ class Block(NamedTuple):
     workspace: int  # A backend may hold this many bytes of token-by-vocabulary temporaries.
     low_rank: LowRank | None = None
     selected: Selected | None = None  # `score_block` writes the logits of those that lie in the block's columns.
+    excludes_selected: bool = False  # It also leaves them out of the totals and of E, but for the target.
     top_keys: Tensor | None = None  # [rows, k]: `score_block` merges the block's columns into these. See `top_keys.py`.
 
     def of(self, rows: slice) -> Block:
@@ -77,6 +78,29 @@ class UnscaledLogits(NamedTuple):
     parts: Tensor  # [sets of columns, totals, pitch]: the softmax's totals over each set
     wanted: Wanted
     transform: Transform
+    # With these, `values` are the caller's raw logits, of which the rows are at these positions and have `columns`.
+    positions: Tensor | None = None
+    columns: int = 0
+
+
+class HardLabels(NamedTuple):
+    """The cross entropy's part of distillation's dZ, apart from the tanh's derivative. Each field is `[rows]`.
+
+    It is `linear * 2^(log2_factor * (unscaled_logit - exp_offset))` off the target, and `target` at it.
+    """
+
+    exp_offset: Tensor
+    linear: Tensor
+    target: Tensor
+    log2_factor: float
+
+
+class Mixture(NamedTuple):
+    """How distillation's dZ adds up its terms. The weights are `[rows]`, and include the logits' factors."""
+
+    divergence: Tensor
+    total_variation: Tensor | None  # Without this, the total variation is not computed either.
+    hard_labels: HardLabels | None
 
 
 class Scored(NamedTuple):

@@ -21,16 +21,21 @@ def _name(hook: Any) -> str:
     return f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
 
 
-def without_offloading(function: Callable[..., _Result], *args: Any) -> _Result:
+def without_offloading(function: Callable[..., _Result], *args: Any, kept: tuple[str, ...] = _KEPT) -> _Result:
     """Calls `function` with the innermost saved-tensor hooks taken off, down to those of any checkpoint."""
     hooks = _autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None or _name(hooks[0]).startswith(_KEPT):
+    if hooks is None or _name(hooks[0]).startswith(kept):
         return function(*args)
     _autograd._pop_saved_tensors_default_hooks()
     try:
-        return without_offloading(function, *args)
+        return without_offloading(function, *args, kept=kept)
     finally:
         _autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def without_saved_tensor_hooks(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Calls `function` with all such hooks taken off, a checkpoint's too."""
+    return without_offloading(function, *args, kept=())
 
 
 def is_checkpointed() -> bool:

@@ -82,6 +82,8 @@ class Options(NamedTuple):
     mixes_support: bool = False  # That holds only in the rows that `use_support` marks.
     top_k: int = 0
     many_selected: bool = False  # See `plan.are_many`.
+    # The softmax leaves out the columns of `ids`, which must be distinct, and `id_logprobs` gets their logits.
+    excludes_ids: bool = False
     inplace_backward: bool = False
 
     # Grad mode is off inside an op, so the op has to be told which gradients backward will want.
@@ -102,15 +104,21 @@ class Options(NamedTuple):
     budget: int | None = None
     skip_ignored: bool = False
     grad_samples: int = 0  # With 0, dX is exact.
+    grad_tolerance: float = 0.0  # With 0, backward keeps every row.
 
     # These apply to the losses.
     reduction: str | None = None
     weighted: bool = False
     label_smoothing: float = 0.0
     z_loss: float = 0.0
-    beta: float | None = None  # Only a divergence has one.
+
+    # These apply to distillation. Under `weighted`, the three weights are in `token_weights` instead.
+    beta: float = 0.0
+    jsd_weight: float = 1.0
+    tv_weight: float = 0.0
+    ce_weight: float = 0.0
+    temperature: float = 1.0  # The transforms include it, and the cross entropy leaves it out again.
     teacher_transform: Transform = Transform()
-    signed_mask: bool = False  # The divergence's mask may hold a negative entry, which is bad input.
 
     @property
     def grads(self) -> tuple[bool, bool, bool, bool, bool]:
@@ -126,6 +134,11 @@ class Options(NamedTuple):
     def summed(self) -> bool:
         """Whether the loss is one number, so that forward knows the upstream gradient up to a factor."""
         return self.reduction in ("sum", "mean")
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether distillation's loss or metrics are more than the divergence and the entropy."""
+        return self.weighted or self.jsd_weight != 1 or "logprobs" in self.outputs or "total_variation" in self.outputs
 
     @property
     def narrows_head(self) -> bool:

@@ -29,7 +29,8 @@ class Inputs(NamedTuple):
     low_hidden: Tensor | None = None  # These two have one dtype, and a width that is a multiple of LOW_RANK_STEP.
     low_weight: Tensor | None = None
     labels: Tensor | None = None  # Without labels, every token is scored.
-    token_weights: Tensor | None = None
+    mask: Tensor | None = None  # Distillation scores the tokens where this is 1, and -1 is bad input.
+    token_weights: Tensor | None = None  # Distillation has a column for each of its three terms.
     temperature: Tensor | None = None  # FP32. A number is in `Transform` instead.
     support: Tensor | None = None
     use_support: Tensor | None = None
@@ -37,9 +38,10 @@ class Inputs(NamedTuple):
     teacher_hidden: Tensor | None = None
     teacher_weight: Tensor | None = None
     teacher_bias: Tensor | None = None
+    teacher_logits: Tensor | None = None  # These keep their own shape.
     # This is `num_items_in_batch`, which the ranks compare. The engine does not apply it.
     divisor: Tensor | None = None
-    seed: Tensor | None = None  # `grad_samples` draws its columns with this int64 scalar.
+    seed: Tensor | None = None  # `grad_samples` and `grad_tolerance` draw with this int64 scalar.
     # Backward writes into this tensor and into no other input. It is `weight_grad`, or logits that it may overwrite.
     grad_buffer: Tensor | None = None
 
@@ -57,6 +59,9 @@ class Outputs(NamedTuple):
     top_ids: Tensor | None = None
     mean_logits: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
+    divergence: Tensor | None = None
+    total_variation: Tensor | None = None
+    agreement: Tensor | None = None
     # A loss has these scalars over its scored tokens. They share no memory, since a caller may edit each in place.
     mean_nll: Tensor | None = None
     mean_entropy: Tensor | None = None
@@ -77,22 +82,20 @@ class Saved(NamedTuple):
     all_hidden: Tensor | None = None
     all_teacher_hidden: Tensor | None = None
     all_low_hidden: Tensor | None = None
-    # This CPU tensor spares backward a sync. It holds `active`, `holds_ignored` and `overwritten` of `Tokens`.
+    # This CPU tensor spares backward a sync. It holds `active` and the three flags of `Tokens`.
     host_state: Tensor | None = None
 
 
 _SELECTED = "id_logprobs", "top_logprobs", "top_ids"
 
 
-def empty_outputs(options: Options, token_stats: Tensor, tokens: int) -> Outputs:
-    """Allocates the outputs but for those of selected columns. A loss gets a scalar, whatever its reduction."""
+def empty_outputs(options: Options, token_stats: Tensor, tokens: int, means: tuple[str, ...] = ()) -> Outputs:
+    """Allocates the outputs but for those of selected columns. A loss and its `means` get scalars."""
     new = token_stats.new_empty
     fields: dict[str, Any] = {}
     for name in options.outputs:
         if name not in _SELECTED:
             fields[name] = new(tokens, dtype=torch.bool) if name == "is_top1" else new(tokens)
     if options.reduction is not None:
-        fields.update(loss=new(()), mean_entropy=new(()), num_tokens=new((), dtype=torch.int64))
-        if options.beta is None:
-            fields.update(mean_nll=new(()), accuracy=new(()))
+        fields.update({name: new(()) for name in ("loss", *means)}, num_tokens=new((), dtype=torch.int64))
     return Outputs(**fields)

@@ -31,7 +31,7 @@ def is_one(factor: float | Tensor) -> bool:
     return not isinstance(factor, Tensor) and factor == 1
 
 
-def _per_token(upstream: Upstream | LossUpstream, targets: Tensor) -> Upstream:
+def per_token(upstream: Upstream | LossUpstream, targets: Tensor) -> Upstream:
     if isinstance(upstream, Upstream):
         return upstream
     value = upstream.value / upstream.counts[Count.SCORED].clamp_min(1) if upstream.is_mean else upstream.value
@@ -67,6 +67,22 @@ def _times_grad_factor(upstream: Upstream, transform: Transform) -> Upstream:
     if is_one(factor):
         return upstream
     return Upstream(upstream.logprobs * factor, *(g if g is None else g * factor for g in upstream[1:]))
+
+
+def row_sizes(scored: Scored, upstream: Upstream, vocab: int) -> tuple[Tensor, Tensor]:
+    """Returns the size of each row's entry of dZ at the target, and a bound on the sum of all others' sizes.
+
+    For logprobs alone the two are equal, and the row's norm lies between that size and √2 times it.
+    """
+    token_stats, upstream = scored.token_stats, _times_grad_factor(upstream, scored.transform)
+    factor, shared = _softmax_factor(upstream)
+    target = _target_entry(token_stats, upstream, shared, vocab, scored.transform).abs_()
+    others = factor.abs() * token_stats[Stat.OTHERS_PROB]
+    if upstream.entropy is not None:  # Off the target, the sum of p |log p + H| is at most H + (1 - p) H.
+        others += upstream.entropy.abs() * token_stats[Stat.ENTROPY] * (1 + token_stats[Stat.OTHERS_PROB])
+    if upstream.mean_logprob is not None:
+        others += upstream.mean_logprob.abs()
+    return target, others
 
 
 def fp16_unit(sizes: Tensor) -> Tensor:
@@ -121,7 +137,7 @@ def normalised_terms(
     largest: Tensor | None = None,
     unselected_bound: Tensor | None = None,
 ) -> tuple[Terms, Tensor]:
-    exp_offset, *terms = whole_terms(scored.token_stats, _per_token(upstream, scored.targets), vocab, scored.transform)
+    exp_offset, *terms = whole_terms(scored.token_stats, per_token(upstream, scored.targets), vocab, scored.transform)
     # e^d and -d e^d are at most 1, so the coefficients bound the entries.
     bound = torch.stack([term for term in terms[:-1] if term is not None]).abs_().sum(0)
     assert terms[-1] is not None
@@ -137,7 +153,7 @@ def row_scale_terms(
     scored: Scored, upstream: Upstream | LossUpstream, largest: Tensor | None, kept: Kept | None
 ) -> tuple[Terms, Tensor]:
     token_stats, transform = scored.token_stats, scored.transform
-    upstream = _times_grad_factor(_per_token(upstream, scored.targets), transform)
+    upstream = _times_grad_factor(per_token(upstream, scored.targets), transform)
     factor, shared = _softmax_factor(upstream)
     target = _target_entry(token_stats, upstream, shared, 1, transform) if largest is None else largest
     if shared is not None:

@@ -86,6 +86,10 @@ class Stat(enum.IntEnum):
     SUPPORT_REST = 28
 
     DIVERGENCE = 29
+    TOTAL_VARIATION = 30
+    AGREEMENT = 31  # 1 where the student's and the teacher's argmax are equal
+
+    DRAW = 32  # the token's random number for `grad_tolerance`
 
 
 STAT_COUNT = len(Stat)

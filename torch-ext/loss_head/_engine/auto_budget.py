@@ -8,8 +8,7 @@ from torch import Tensor
 from .._common.offloading import is_checkpointed
 from .._common.options import Options
 from .._common.records import Inputs
-from . import jsd_plan, plan
-from .plan import Strategy
+from .plan import Planner, Strategy
 from .selected import token_ids
 from .shard import Shard
 
@@ -17,10 +16,10 @@ from .shard import Shard
 _BYTES_PER_STATE, _BYTES_PER_ID = 16, 40
 
 
-def auto_budget(options: Options, inputs: Inputs) -> int | None:
+def auto_budget(options: Options, inputs: Inputs, planner: Planner) -> int | None:
     """Returns None for the default. `options` must have no budget."""
     device, total = inputs.hidden.device, inputs.hidden.shape[0] * options.sharding.token_slices
-    default, fastest = (plan if options.beta is None else jsd_plan).budget_range(options, total)
+    default, fastest = planner.budget_range(options, total)
     # A short call ends here, because asking for the free memory would take a good part of its time.
     if fastest <= default or not _may_vary(inputs.hidden):
         return None
@@ -28,7 +27,7 @@ def auto_budget(options: Options, inputs: Inputs) -> int | None:
     budget = shard.least(min(fastest, _rounded_down(_allocatable(device) // 2)), device)
     if budget <= default:
         return None
-    fits = _can_allocate(_allocations(options._replace(budget=budget), inputs, total), device)
+    fits = _can_allocate(_allocations(options._replace(budget=budget), inputs, total, planner), device)
     return budget if shard.least(int(fits), device) else None
 
 
@@ -60,13 +59,12 @@ def _rounded_down(size: int) -> int:
     return size >> shift << shift
 
 
-def _allocations(options: Options, inputs: Inputs, total: int) -> list[int]:
+def _allocations(options: Options, inputs: Inputs, total: int, planner: Planner) -> list[int]:
     """Returns sizes whose sum bounds the peak of forward and backward. The largest are the call's own tensors."""
     assert options.budget is not None
     assert inputs.weight is not None
-    is_jsd = options.beta is not None
-    chosen = jsd_plan.choose_plan(options, total) if is_jsd else plan.choose_plan(options, total, total, 1)
-    scratch = options.budget - (chosen.saved_bytes if chosen.strategy is Strategy.KEEP else 0)
+    chosen = planner.plan_of_all(options, total)
+    scratch = max(options.budget - (chosen.saved_bytes if chosen.strategy is Strategy.KEEP else 0), 0)
     width = options.width + options.low_width + (0 if inputs.teacher_hidden is None else inputs.teacher_hidden.shape[1])
     ids = sum(values.numel() for values in token_ids(inputs).values()) + 2 * total * options.top_k
     sizes = [chosen.saved_bytes, scratch, total * width * _BYTES_PER_STATE + ids * _BYTES_PER_ID]

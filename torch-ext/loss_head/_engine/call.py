@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -56,31 +55,36 @@ class Call:
         # These two count columns from this rank's first.
         self.own_targets = shard.own_targets(tokens.targets)
         self.own_selected = None if saved.selected is None else shard.own_selected(unpack(saved.selected, tokens.total))
-        # Once backward has moved the rows with a gradient to the front, this has their count in each span of rows.
+        # Once the rows with a gradient have moved to the front, this has their count in each span of rows.
         self.live_counts: Tensor | None = None
+        self._first_live_span = 0
 
     def head_of(self, hidden: Tensor | None, weight: Tensor | None, bias: Tensor | None, transform: Transform) -> Head:
         assert hidden is not None
         assert weight is not None
         cols = slice(0, self.shard.columns)
         bias = None if bias is None else rows_in(bias, cols).float().contiguous()
-        return Head(hidden.contiguous(), rows_in(weight, cols), bias, self._tempered(transform))
+        return Head(hidden.contiguous(), rows_in(weight, cols), bias, self.tempered(transform))
 
-    def _tempered(self, transform: Transform) -> Transform:
+    def tempered(self, transform: Transform) -> Transform:
         return with_temperature(transform, self.inputs.temperature, self.tokens.targets, IGNORED, self.tokens.order)
 
-    def reorder(self, order: Tensor) -> None:
-        """Permutes the active rows. `token_stats` keeps the old order."""
-        self.tokens.reorder(order)
-        self.own_targets = self.shard.own_targets(self.tokens.targets)
-        self.head = self.head._replace(transform=self._tempered(self.options.transform))
+    def reorder(self, rows: slice, order: Tensor, live_counts: Tensor) -> None:
+        """Permutes these rows, after which `live_counts` says how many come first in each of their spans.
 
-    @functools.cached_property
-    def signature(self) -> Tensor:
+        Forward moves their `token_stats` too. Backward has no more use for those, and must leave them as they are.
+        """
+        self.tokens.reorder(rows, order)
+        if self.plan.early_gradients:
+            self.token_stats[:, rows] = self.token_stats[:, rows].index_select(1, order)
+        self.live_counts, self._first_live_span = live_counts, rows.start // self.plan.rows
+        self.own_targets = self.shard.own_targets(self.tokens.targets)
+        self.head = self.head._replace(transform=self.tempered(self.options.transform))
+
+    def signature(self, follows_plan: bool) -> Tensor:
+        """`follows_plan` says that the ranks send a message for each chunk, and so must cut their tokens alike."""
         plan = self.plan
-        cuts: tuple[int, ...] = ()
-        if plan.early_gradients or self.options.beta is not None:  # Other plans send one message for all the tokens.
-            cuts = plan.rows, plan.projected_rows, plan.strategy is Strategy.RECOMPUTE
+        cuts = (plan.rows, plan.projected_rows, plan.strategy is Strategy.RECOMPUTE) if follows_plan else ()
         return new_signature(self.options, self.inputs, self.tokens.targets, self.tokens.order, cuts)
 
     @property
@@ -100,7 +104,8 @@ class Call:
         return None if values is None else self.tokens.take(values, rows)
 
     def live_count(self, rows: slice) -> Tensor | None:
-        return None if self.live_counts is None else self.live_counts[rows.start // self.plan.rows, None]
+        span = rows.start // self.plan.rows - self._first_live_span
+        return None if self.live_counts is None else self.live_counts[span, None]
 
     def row_block(self, head: Head, rows: slice, hidden: Tensor | None = None) -> Block:
         """Returns the block of these tokens and all columns. It gathers their hidden states unless those are given."""

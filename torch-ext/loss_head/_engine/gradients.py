@@ -44,7 +44,8 @@ class GradientSums:
             factor = fp16_unit(block.scale.abs().max()) if block.values.dtype == torch.float16 else None
             column = (block.scale if factor is None else block.scale / factor).to(block.values.dtype)
             out = self._bias_out()[block.cols, None]
-            self._call.backend.multiply(out, block.values.T, column[:, None], add=block.rows.start > 0, factor=factor)
+            add, count = block.rows.start > 0, self._call.live_count(block.rows)
+            self._call.backend.multiply(out, block.values.T, column[:, None], add=add, factor=factor, count=count)
         self.head.add_weight(block, block.states)
 
     def rescale(self, grad_loss: Tensor) -> None:

@@ -97,6 +97,10 @@ def choose_plan(options: Options, total: int) -> Plan:
     return Plan(strategy, rows, options.sharding.room, projected_rows, early, saved_bytes, workspace_of(budget))
 
 
+def plan_of_all(options: Options, total: int) -> Plan:
+    return choose_plan(options, total)
+
+
 def saved_buffer_bytes(options: Options, total: int) -> int:
     """As in `plan.saved_buffer_bytes`, nothing branches on `total`."""
     strategy = unkept_strategy(options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._common.backend import Backend
 from .._common.blocks import Logits, Scored, Upstream
 from .._common.options import Options
@@ -27,11 +28,11 @@ def forward(options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
     total = labels.shape[0]
     transform = with_temperature(options.transform, inputs.temperature, labels, options.ignore_index)
     logits = Logits(inputs.hidden, labels.new_empty(total, dtype=torch.int32), shard.columns, shard.vocab, transform)
-    if shard.is_whole:
+    if shard.is_whole and not options.excludes_ids:
         targets = logits.targets
         token_stats = backend.score_logits(logits, labels, options.ignore_index, options.wanted)
     else:
-        token_stats, targets = _score_with_ranks(options, inputs._replace(labels=labels), backend, shard, logits)
+        token_stats, targets = _score_in_steps(options, inputs._replace(labels=labels), backend, shard, logits)
 
     outputs, packed = empty_outputs(options, token_stats, total), list_selected(options, inputs, targets)
     if packed is not None:
@@ -57,15 +58,20 @@ def _score_selected(
     return {**top, **score_selected(backend, options, scored, selected, id_count(inputs), inputs.use_support)}
 
 
-def _score_with_ranks(
+def _score_in_steps(
     options: Options, inputs: Inputs, backend: Backend, shard: Shard, logits: Logits
 ) -> tuple[Tensor, Tensor]:
-    """Returns the finished `token_stats` and the targets of the whole head."""
+    """Serves a split vocabulary or excluded ids. Returns finished `token_stats` and the whole head's targets."""
     assert inputs.labels is not None
     total, wanted = len(inputs.labels), options.wanted
     token_stats, order, targets, _ = backend.list_tokens(inputs.labels, shard.vocab, options.ignore_index, False)
-    if shard.columns:
-        token_stats = backend.score_logits(logits, shard.own_targets(targets), IGNORED, wanted)
+    own = logits, shard.own_targets(targets), IGNORED, wanted
+    if shard.columns and options.excludes_ids and (packed := list_selected(options, inputs, targets)) is not None:
+        token_stats = _torch.score_logits(*own, shard.own_selected(unpack(packed, total)).columns)
+    elif shard.columns:
+        token_stats = backend.score_logits(*own)
+    if shard.is_whole:
+        return token_stats, targets
     scored = Scored(token_stats[:, :total], targets, logits.transform, options.supported)
     shard.join(backend, scored, total, wanted, new_signature(options, inputs, targets, order))
     if total:
@@ -93,7 +99,7 @@ def backward(options: Options, inputs: Inputs, saved: Saved, grads: Outputs) -> 
         selected = unpack(saved.selected, total)
         scored = Scored(token_stats[:, :total], targets, transform, options.supported)
         given = grads.top_logprobs, grads.id_logprobs, inputs.use_support
-        upstream, entries = split_gradient(backend, options.top_k, scored, selected, upstream, *given)
+        upstream, entries = split_gradient(backend, options, scored, selected, upstream, *given)
     if entries is not None and entries.alone:
         out.zero_()
     else:

@@ -14,9 +14,12 @@ from .._common.records import Outputs, empty_outputs
 from .._common.terms import FP16_CEILING, lift_to_top, top_logit
 from .._common.tiling import rows_in
 from .._common.token_stats import ELSEWHERE, Stat
-from .call import columns_of
-from .logprob_gradient import LogprobGradient, is_plain_sum
-from .plan import Plan, Strategy, choose_plan
+from . import plan
+from .call import Call, columns_of
+from .exps import Scratch, gradient_from_exps, unselected_bound
+from .gradients import GradientSums
+from .logprob_gradient import LogprobBlocks, is_plain_sum, logprob_blocks
+from .plan import Plan, Planner, Strategy
 from .sampling import is_sampled, sample_of, sampling_rates
 from .selected import id_count, put_in_block, score_selected, token_ids, unpack
 from .tokens import Tokens
@@ -25,22 +28,35 @@ from .top_k import new_top_keys, select_top
 _SAMPLED_COLUMNS = 256
 
 
-class LogprobScorer(LogprobGradient):
-    # The E or E @ W that forward has stored for the current chunk. It has to follow any later change of the offset.
-    _stored: Tensor | None = None
+class LogprobScorer:
+    MEANS: tuple[str, ...] = "mean_nll", "mean_entropy", "accuracy"
+    planner: Planner = plan
+
+    def __init__(self, call: Call) -> None:
+        self.call, self._scratch = call, Scratch(call)
+        # The E or E @ W that forward has stored for the current chunk. It has to follow any later change of the offset.
+        self._stored: Tensor | None = None
+
+    @staticmethod
+    def unsaved(options: Options) -> tuple[str, ...]:
+        return ()
 
     @functools.cached_property
     def _top_keys(self) -> Tensor | None:
         return new_top_keys(self.call.options.top_k, self.call.tokens.targets)
 
+    @functools.cached_property
+    def _signature(self) -> Tensor:
+        return self.call.signature(follows_plan=self.call.plan.early_gradients)
+
     @staticmethod
-    def plan(options: Options, tokens: Tokens, backend: Backend) -> Plan:
+    def choose_plan(options: Options, tokens: Tokens, backend: Backend) -> Plan:
         parallel_tiles = backend.parallel_tiles(tokens.order.device, options.itemsize)
-        plan = choose_plan(options, tokens.total, tokens.total, parallel_tiles)
-        if not plan.needs_count:
-            return plan
+        chosen = plan.choose_plan(options, tokens.total, tokens.total, parallel_tiles)
+        if not chosen.needs_count:
+            return chosen
         tokens.wait()
-        return choose_plan(options, tokens.total, tokens.active, parallel_tiles)
+        return plan.choose_plan(options, tokens.total, tokens.active, parallel_tiles)
 
     def score(self, rows: slice) -> None:
         call = self.call
@@ -53,6 +69,7 @@ class LogprobScorer(LogprobGradient):
         if call.own_selected is not None:
             row_block = row_block._replace(
                 selected=call.own_selected.of(rows) if token_ids(call.inputs) else None,
+                excludes_selected=call.options.excludes_ids,
                 top_keys=None if self._top_keys is None else self._top_keys[rows],
             )
         if strategy is Strategy.FROZEN:
@@ -61,7 +78,7 @@ class LogprobScorer(LogprobGradient):
             summed = rows_in(self._stored, rows)
         for cols in call.col_spans:
             block, is_last = columns_of(row_block, cols), cols.stop == call.shard.columns
-            exps = self.exps(rows, cols) if stores and (is_last or summed is not None) else None
+            exps = self._scratch.exps(rows, cols) if stores and (is_last or summed is not None) else None
             call.backend.score_block(block, token_stats, wanted, exps, summed, is_last and call.shard.is_whole)
             if exps is not None and summed is not None:
                 self._add_product(block, exps, summed, rows, cols)
@@ -101,12 +118,12 @@ class LogprobScorer(LogprobGradient):
             # E is scaled so that its highest entry so far reaches fp16's ceiling, and `factor` scales the product back.
             token_stats = call.stats(rows)
             bound, top = (
-                self.unselected_bound(rows, call.own_selected, call.own_targets, cols.stop),
+                unselected_bound(call, rows, call.own_selected, call.own_targets, cols.stop),
                 top_logit(token_stats),
             )
             linear = torch.full_like(top, FP16_CEILING) if bound is None else FP16_CEILING / bound
             terms = Terms(top, linear)
-            exps = self.gradient_from_exps(exps, rows, cols, terms)
+            exps = gradient_from_exps(call, exps, rows, cols, terms)
             factor = lift_to_top(token_stats, block.transform.of(active)).reciprocal_() / linear
         out, add = rows_in(summed, active), cols.start > 0
         if is_sampled(call):
@@ -121,7 +138,7 @@ class LogprobScorer(LogprobGradient):
         if call.shard.is_whole:
             return
         token_stats, targets, transform, _ = scored = call.scored(call.tokens.active_part(chunk))
-        call.shard.join(call.backend, scored, chunk.stop - chunk.start, call.options.wanted, call.signature)
+        call.shard.join(call.backend, scored, chunk.stop - chunk.start, call.options.wanted, self._signature)
         if not len(targets):
             return
         if self._stored is not None:
@@ -131,10 +148,13 @@ class LogprobScorer(LogprobGradient):
             call.backend.raise_exp_offset(token_stats[:, : len(stored)], stored, transform.of(slice(0, len(stored))))
         call.backend.finish(token_stats, targets, call.shard.vocab, transform, call.options.wanted)
 
+    def prepare(self, chunk: slice, upstream: Outputs | None, sums: GradientSums) -> LogprobBlocks | None:
+        return logprob_blocks(self.call, self._scratch, chunk, upstream, sums)
+
     def outputs(self) -> Outputs:
         call, options, tokens = self.call, self.call.options, self.call.tokens
         selected = None if call.saved.selected is None else self._score_selected(call.saved.selected)
-        outputs = empty_outputs(options, call.token_stats, tokens.total)
+        outputs = empty_outputs(options, call.token_stats, tokens.total, self.MEANS)
         call.backend.write_outputs(call.token_stats, tokens.order, tokens.targets, outputs, options.reduction == "mean")
         if options.reduction is None or is_plain_sum(options):
             return outputs if selected is None else outputs._replace(**selected)

@@ -10,23 +10,41 @@ from .._common.backend import Backend
 from .._common.options import Options
 from .._common.records import Gradients, Inputs, Outputs, Saved
 from .._common.tiling import spans
+from .._common.token_stats import Stat
 from .backend import choose_backend
 from .call import Call
 from .gradients import GradientSums
-from .plan import Plan
+from .plan import Plan, Planner
 from .products import GradientBlock
+from .row_sampling import draws
 from .selected import list_selected
 from .shard import Shard
 from .tokens import Tokens, list_tokens, new_host_state, saved_tokens
 
 
+class Blocks(Protocol):
+    """Makes the blocks of dZ for `rows`."""
+
+    rows: slice
+
+    def gradient(self, rows: slice, cols: slice) -> GradientBlock | None:
+        """Returns None where this rank has nothing to multiply."""
+
+
 class Scorer(Protocol):
-    """Turns rows into statistics in forward, and blocks into dZ for the gradients."""
+    """One objective. It owns its plans, its outputs and what it saves, and turns rows into statistics and into dZ."""
+
+    MEANS: tuple[str, ...]  # The scalars of `Outputs` that come with its loss.
+    planner: Planner
 
     def __init__(self, call: Call) -> None: ...
 
     @staticmethod
-    def plan(options: Options, tokens: Tokens, backend: Backend) -> Plan: ...
+    def choose_plan(options: Options, tokens: Tokens, backend: Backend) -> Plan: ...
+
+    @staticmethod
+    def unsaved(options: Options) -> tuple[str, ...]:
+        """Returns the inputs of its own that backward does not need."""
 
     def score(self, rows: slice) -> None:
         """Projects these rows, which may include inactive ones, and stores what the plan keeps of them."""
@@ -36,14 +54,11 @@ class Scorer(Protocol):
 
     def outputs(self) -> Outputs: ...
 
-    def prepare(self, chunk: slice, upstream: Outputs | None, sums: GradientSums) -> slice:
-        """Works out the per-token part of dZ, and returns the rows for which `gradient` is to be called.
+    def prepare(self, chunk: slice, upstream: Outputs | None, sums: GradientSums) -> Blocks | None:
+        """Works out the per-token part of dZ. It returns None if there is nothing to multiply.
 
         Without `upstream` the gradients are early, and the sum of the losses gets a gradient of 1.
         """
-
-    def gradient(self, rows: slice, cols: slice) -> GradientBlock | None:
-        """Returns None where this rank has nothing to multiply."""
 
 
 def forward(scorer_type: type[Scorer], options: Options, inputs: Inputs) -> tuple[Outputs, Saved]:
@@ -58,7 +73,10 @@ def forward(scorer_type: type[Scorer], options: Options, inputs: Inputs) -> tupl
             _add_gradients(call, scorer, chunk, None, sums)
     outputs = scorer.outputs()
     call.tokens.wait()  # The host waits as late as it can, so that the GPU has work queued meanwhile.
-    return outputs, call.saved._replace(host_state=new_host_state(call.tokens))
+    tokens = call.tokens  # Early gradients may have reordered them.
+    return outputs, call.saved._replace(
+        token_order=tokens.order, targets=tokens.targets, host_state=new_host_state(tokens)
+    )
 
 
 def backward(
@@ -76,11 +94,13 @@ def backward(
 
 def _add_gradients(call: Call, scorer: Scorer, chunk: slice, upstream: Outputs | None, sums: GradientSums) -> None:
     """The kept block, which has the first rows and the last columns, comes first. Its memory then serves the others."""
-    walked = scorer.prepare(chunk, upstream, sums)
+    if (blocks := scorer.prepare(chunk, upstream, sums)) is None:
+        return
     for cols in reversed(call.col_spans):
-        for rows in spans(walked.stop, call.plan.rows, walked.start):
-            if (block := scorer.gradient(rows, cols)) is not None:
-                sums.add(block, is_last=cols.start == 0 and rows.stop == walked.stop)
+        for rows in spans(blocks.rows.stop, call.plan.rows, blocks.rows.start):
+            if (block := blocks.gradient(rows, cols)) is not None:
+                sums.add(block, is_last=cols.start == 0 and rows.stop == blocks.rows.stop)
+    call.live_counts = None
 
 
 def _begin(scorer_type: type[Scorer], options: Options, inputs: Inputs) -> Call:
@@ -91,8 +111,11 @@ def _begin(scorer_type: type[Scorer], options: Options, inputs: Inputs) -> Call:
         gathered = [None if states is None else shard.all_tokens(states) for states in sliced]
         inputs = inputs._replace(hidden=gathered[0], teacher_hidden=gathered[1], low_hidden=gathered[2])
     tokens, token_stats = list_tokens(options, inputs, backend)
+    if options.grad_tolerance and inputs.seed is not None and any(options.grads):
+        seed = inputs.seed if shard.is_whole else shard.stack(inputs.seed)[0]  # All ranks must leave out the same rows.
+        token_stats[Stat.DRAW, : tokens.total] = draws(seed, tokens.order)
     selected = list_selected(options, inputs, tokens.targets, tokens.order)
-    plan = scorer_type.plan(options, tokens, backend)
+    plan = scorer_type.choose_plan(options, tokens, backend)
     buffer = token_stats.new_empty(plan.saved_bytes, dtype=torch.uint8)
     saved = Saved(token_stats, tokens.targets, selected, tokens.order, tokens.counts, buffer, *gathered)
     return Call(options, inputs, saved, tokens, plan, backend, shard)
@@ -101,7 +124,7 @@ def _begin(scorer_type: type[Scorer], options: Options, inputs: Inputs) -> Call:
 def _resume(scorer_type: type[Scorer], options: Options, inputs: Inputs, saved: Saved) -> Call:
     backend, shard = choose_backend(options.backend, inputs.hidden.device), Shard(options.sharding)
     tokens = saved_tokens(saved)
-    call = Call(options, inputs, saved, tokens, scorer_type.plan(options, tokens, backend), backend, shard)
+    call = Call(options, inputs, saved, tokens, scorer_type.choose_plan(options, tokens, backend), backend, shard)
     # Writes through `.data` leave the version counter alone, so autograd allows a second backward.
     call.saved_buffer = call.saved_buffer.data
     return call

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .._common.options import Options
 from .._common.tiling import MIB, NARROWEST_TILE, TILE_COLS, TILE_ROWS, col_pitch, even_rows, round_up
@@ -18,6 +18,7 @@ from .._common.tiling import MIB, NARROWEST_TILE, TILE_COLS, TILE_ROWS, col_pitc
 _MAX_ROWS = 16384
 # A chunk of fewer rows has too short a GEMM to hide its pass over the FP32 sum of dW.
 _FAST_CHUNK_ROWS = 3072
+_FAST_LOSS_ROWS = 4096
 _MOST_FROZEN_BYTES = 704 * MIB
 # Blocks that are not kept get no faster beyond this budget.
 _FAST_BLOCK_BYTES = 4096 * MIB
@@ -49,6 +50,16 @@ class Plan(NamedTuple):
             return [slice(0, vocab)]
         stops = range(round_up(vocab, TILE_COLS), 0, -self.cols)
         return [slice(max(stop - self.cols, 0), min(stop, vocab)) for stop in reversed(stops)]
+
+
+class Planner(Protocol):
+    """What the layers above ask of an objective's plans. This module and `jsd_plan` each implement it."""
+
+    def budget_range(self, options: Options, total: int) -> tuple[int, int]: ...
+
+    def plan_of_all(self, options: Options, total: int) -> Plan: ...
+
+    def saved_buffer_bytes(self, options: Options, total: int) -> int: ...
 
 
 def are_many(selected: int, vocab: int) -> bool:
@@ -228,6 +239,27 @@ def choose_plan(options: Options, total: int, scored: int, parallel_tiles: int) 
         workspace,
         needs_count,
     )
+
+
+def plan_of_all(options: Options, total: int) -> Plan:
+    """Returns the plan for a call in which every token is scored."""
+    return choose_plan(options, total, total, 1)
+
+
+def loss_budget(options: Options) -> int:
+    """Returns the budget of each chunk of `linear_loss`. Its launches need taller chunks than a cross entropy's do."""
+    budget = budget_for(options, Strategy.CHUNKS)
+    if options.budget is not None or options.fp32_head:
+        return budget
+    return max(budget, min(budget_holding(options, _FAST_LOSS_ROWS), budget + 256 * MIB))
+
+
+def loss_chunk_rows(options: Options, total: int) -> int:
+    """Returns how many tokens `linear_loss` takes at a time. That is all of them where chunks would save no GEMM."""
+    if _base_strategy(options) is not Strategy.KEEP or total <= _tokens_kept_whole(options):
+        return total
+    limit = _tokens_kept_whole(options._replace(budget=loss_budget(options)))
+    return even_rows(total, limit) if limit >= TILE_ROWS else total
 
 
 def early_gradient_sizes(options: Options, tokens: int) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -124,18 +124,19 @@ class ProductSums:
 
     def _multiply_hidden(self, block: GradientBlock) -> None:
         call, (rows, cols, values, scale, _, sample) = self._call, block
-        tokens, weight, count = call.tokens, rows_in(self._rows_of_head, cols), call.live_count(rows)
+        tokens, weight = call.tokens, rows_in(self._rows_of_head, cols)
+        skipping: dict[str, Any] = {"count": call.live_count(rows), "is_sparse": call.options.grad_tolerance > 0}
         if len(call.col_spans) == 1 and not self._early and sample is None:
             # One GEMM gives these rows' whole dX, so it also scales and places them. The last one zeroes ignored rows.
             self._hidden = self._new_hidden() if self._hidden is None else self._hidden
             places = rows_in(tokens.order, slice(rows.start, tokens.total) if rows.stop == tokens.active else rows)
-            call.backend.multiply(self._hidden, values, weight, factor=scale, scatter=places, count=count)
+            call.backend.multiply(self._hidden, values, weight, factor=scale, scatter=places, **skipping)
             return
         if self._hidden_sum is None:
             self._hidden_sum = call.token_stats.new_empty(tokens.active, weight.shape[1])
         out, add = rows_in(self._hidden_sum, rows), cols.stop < call.shard.columns
         if sample is None:
-            call.backend.multiply(out, values, weight, add=add, count=count)
+            call.backend.multiply(out, values, weight, add=add, **skipping)
         else:
             call.backend.multiply_sampled(out, values, weight, sample, add)
         if cols.start == 0 and not self._early:

@@ -15,6 +15,7 @@ from .._common.backend import Backend
 from .._common.blocks import Scored, Selected, Upstream
 from .._common.options import Options
 from .._common.records import Inputs
+from .._common.terms import whole_terms
 from .._common.tiling import round_up
 from .._common.token_stats import IGNORED, LABEL_SLOT, NO_COLUMN, SUPPORT_SLOT, Stat
 from .._common.window import places_in
@@ -80,6 +81,9 @@ def score_selected(
 ) -> dict[str, Tensor]:
     """Returns `top_logprobs` and `id_logprobs`, as far as they are wanted. Under a support it rewrites LOGPROBS."""
 
+    if options.excludes_ids:
+        return {"id_logprobs": _excluded_logits(scored, selected, ids)}
+
     def scores(supported: bool) -> Tensor:
         out = scored.token_stats.new_zeros(len(scored.targets), options.top_k + ids)
         if len(out):
@@ -97,6 +101,21 @@ def score_selected(
         return {name: by_slot for name in ("top_logprobs", "id_logprobs") if name in options.outputs}
     parts = (part.clone(memory_format=torch.contiguous_format) for part in by_slot.tensor_split([options.top_k], 1))
     return dict(zip(("top_logprobs", "id_logprobs"), parts))
+
+
+def _excluded_logits(scored: Scored, selected: Selected, ids: int) -> Tensor:
+    """Returns the logits of the ids. A row with no other column gets a `logsumexp` of -inf, and no other gradient."""
+    token_stats, is_id = scored.token_stats, (selected.slots >= 0) & (selected.columns != NO_COLUMN)
+    # The target is one of the ids only if those cover the vocabulary.
+    has_no_target = token_stats[Stat.TARGET].isneginf() | (is_id & (selected.columns == scored.targets[:, None])).any(1)
+    is_empty = (token_stats[Stat.MASS] == 0) & has_no_target & (scored.targets >= 0)
+    token_stats[Stat.LOGPROBS : Stat.DRAW].masked_fill_(is_empty, 0)
+    token_stats[Stat.LOGSUMEXP].masked_fill_(is_empty, -torch.inf)
+    token_stats[Stat.OFFSET_PROB].masked_fill_(is_empty, 1)  # The row's scale must not vanish beside its ids' entries.
+    logits, factor = selected.unscaled_logits, scored.transform.logit_factors
+    logits = logits * (factor[:, None] if isinstance(factor, Tensor) else factor)
+    by_slot = logits.new_zeros(len(logits), ids + 1).scatter_(1, torch.where(is_id, selected.slots, ids).long(), logits)
+    return by_slot[:, :ids].contiguous()
 
 
 class SelectedGradient(NamedTuple):
@@ -132,9 +151,28 @@ def _parts(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(mask, values, 0), torch.where(mask, 0, values)
 
 
+def _excluded_gradient(
+    scored: Scored, selected: Selected, upstream: Upstream, grad_ids: Tensor | None
+) -> tuple[Upstream, SelectedGradient]:
+    """An excluded column's entry is its own upstream gradient, and the target's is the softmax's."""
+    transform, is_id = scored.transform, (selected.slots >= 0) & (selected.columns != NO_COLUMN)
+    logsumexp = torch.zeros_like(upstream.logprobs) if upstream.logsumexp is None else upstream.logsumexp
+    upstream = upstream._replace(logsumexp=logsumexp)
+    target = whole_terms(scored.token_stats, upstream, 1, transform).target
+    assert target is not None
+    own = torch.zeros_like(selected.unscaled_logits)
+    if grad_ids is not None:
+        factor = transform.tempered(transform.grad_factor)
+        own = grad_ids.gather(1, selected.slots.clamp_min(0).long())
+        own = own * (factor[:, None] if isinstance(factor, Tensor) else factor)
+        own = own if transform.tanh_scale is None else own * (1 - selected.unscaled_logits.square())
+    entries = torch.where(is_id, own, torch.where(selected.slots == LABEL_SLOT, target[:, None], 0))
+    return upstream, SelectedGradient(selected.columns, entries, entries.abs().amax(1), alone=False)
+
+
 def split_gradient(
     backend: Backend,
-    top_k: int,
+    options: Options,
     scored: Scored,
     selected: Selected,
     upstream: Upstream,
@@ -143,6 +181,9 @@ def split_gradient(
     use_support: Tensor | None,
 ) -> tuple[Upstream, SelectedGradient]:
     """Returns the upstream gradient as the other columns see it, and the selected columns' entries."""
+    if options.excludes_ids:
+        return _excluded_gradient(scored, selected, upstream, grad_ids)
+    top_k = options.top_k
     grads, logsumexp = _slot_gradients(top_k, selected, grad_top, grad_ids), upstream.logsumexp
     is_mixed = scored.supported and (use_support is not None or grad_top is not None)
     if not is_mixed:

@@ -115,6 +115,12 @@ class Shard:
     def all_tokens(self, hidden: Tensor) -> Tensor:
         return self.stack(hidden).flatten(0, 1) if self.sequence_parallel else hidden
 
+    def own_tokens(self, values: Tensor) -> Tensor:
+        """Undoes `all_tokens`."""
+        return (
+            values.chunk(self.ranks)[self._group.rank()].clone() if self.sequence_parallel and self._group else values
+        )
+
     def start_sum(self, partial: Tensor) -> Callable[[], Tensor]:
         """Sums `[tokens, H]` over the ranks, in the background. The returned function waits for this rank's tokens."""
         total = partial.new_empty(len(partial) // self.ranks, partial.shape[1]) if self.sequence_parallel else partial

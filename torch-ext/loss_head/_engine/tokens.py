@@ -23,20 +23,37 @@ def _outside(ids: Tensor, vocab: int) -> Tensor:
     return (ids < -1) | (ids >= vocab)
 
 
+def _masked_labels(options: Options, inputs: Inputs) -> Tensor | None:
+    """Returns the labels, which are ignored outside any mask, and outside the vocabulary where that is negative."""
+    labels, mask, ignore_index = inputs.labels, inputs.mask, options.ignore_index
+    if mask is None:
+        return labels
+    if labels is None:  # Nothing reads the label 0 then, and `ignore_index` is -1.
+        return mask.int() - 1
+    return labels.long().masked_fill(mask == 0, ignore_index).masked_fill_(mask < 0, _bad_label(ignore_index))
+
+
+def _bad_label(ignore_index: int) -> int:
+    return -3 if ignore_index == -2 else -2
+
+
 def marked_labels(options: Options, inputs: Inputs) -> Tensor:
     """Returns the labels. A token with a bad id or temperature gets one outside the vocabulary: an error or NaN."""
-    labels, ignore_index = inputs.labels, options.ignore_index
+    labels, ignore_index = _masked_labels(options, inputs), options.ignore_index
     assert labels is not None
     faults = [_outside(ids, options.sharding.vocab).any(1) for ids in token_ids(inputs).values()]
     if inputs.temperature is not None:
         faults.append(is_out_of_range(inputs.temperature))
     for fault in faults:
-        labels = labels.masked_fill(fault & (labels.long() != ignore_index), -3 if ignore_index == -2 else -2)
+        labels = labels.masked_fill(fault & (labels.long() != ignore_index), _bad_label(ignore_index))
     return labels
 
 
 def reject_invalid(options: Options, inputs: Inputs) -> None:
     """Raises if a scored token's label, id, mask or temperature is out of range. It reads them on the host."""
+    if inputs.mask is not None:
+        _reject_negative("mask", inputs.mask < 0)
+    inputs = inputs._replace(labels=_masked_labels(options, inputs))
     if inputs.temperature is not None:
         wrong = is_out_of_range(inputs.temperature)
         wrong = wrong if inputs.labels is None else wrong & (inputs.labels.long() != options.ignore_index)
@@ -45,8 +62,6 @@ def reject_invalid(options: Options, inputs: Inputs) -> None:
         return
     labels, vocab, ignore_index = inputs.labels.long(), options.sharding.vocab, options.ignore_index
     scored = labels != ignore_index
-    if options.signed_mask:
-        _reject_negative("mask", labels < -1)
     if inputs.use_support is not None and inputs.support is not None:
         _reject_negative("use_support", (inputs.support < -1).any(1) & ~inputs.use_support & scored)
     checks = [(name, ids, _outside(ids, vocab) & scored[:, None], "-1") for name, ids in token_ids(inputs).items()]
@@ -89,7 +104,7 @@ class Tokens:
     active: int  # This is `total` until the count has arrived.
     holds_ignored: bool  # Ignored rows may be among the active ones.
     receive_count: Callable[[], int] | None = None
-    reordered: bool = False  # Backward has moved rows, so their order may differ even if all are active.
+    reordered: bool = False  # Rows have moved, so their order may differ even if all are active.
     overwritten: bool = False  # An earlier backward has overwritten the saved E.
 
     @property
@@ -113,10 +128,11 @@ class Tokens:
     def in_callers_order(self) -> bool:
         return self.active == self.total and self.receive_count is None and not self.reordered
 
-    def reorder(self, order: Tensor) -> None:
-        """Permutes the active rows."""
+    def reorder(self, rows: slice, order: Tensor) -> None:
+        """Permutes these rows. `order` counts from the first of them."""
         self.order, self.targets = (
-            torch.cat((values.index_select(0, order), values[self.active :])) for values in (self.order, self.targets)
+            torch.cat((values[: rows.start], values[rows].index_select(0, order), values[rows.stop :]))
+            for values in (self.order, self.targets)
         )
         self.reordered = True
 
@@ -138,14 +154,14 @@ class Tokens:
 
     def spread(self, values: Tensor, fill: int = 0) -> Tensor:
         """Returns a new tensor with the active rows' `values` in the caller's order, and `fill` in the others."""
-        if self.active == self.total:
+        if self.active == self.total and not self.reordered:
             return values.clone()
         return values.new_full((self.total, *values.shape[1:]), fill).index_put_((self.order[: self.active],), values)
 
 
 def list_tokens(options: Options, inputs: Inputs, backend: Backend) -> tuple[Tokens, Tensor]:
     """Returns the tokens and their initial `token_stats`."""
-    hidden, labelled = inputs.hidden, inputs.labels is not None
+    hidden, labelled = inputs.hidden, inputs.labels is not None or inputs.mask is not None
     total, vocab, is_cuda = hidden.shape[0], options.sharding.vocab, hidden.is_cuda
     labels = marked_labels(options, inputs) if labelled else hidden.new_zeros(total, dtype=torch.int32)
     skips = labelled and options.skip_ignored and not (is_cuda and torch.cuda.is_current_stream_capturing())
@@ -171,7 +187,9 @@ def list_tokens(options: Options, inputs: Inputs, backend: Backend) -> tuple[Tok
 
 def new_host_state(tokens: Tokens) -> Tensor:
     """`torch.tensor` would take twice as long."""
-    return torch.frombuffer(array.array("q", (tokens.active, tokens.holds_ignored, False)), dtype=torch.int64)
+    return torch.frombuffer(
+        array.array("q", (tokens.active, tokens.holds_ignored, tokens.reordered, False)), dtype=torch.int64
+    )
 
 
 def mark_overwritten(saved: Saved) -> None:
@@ -183,5 +201,6 @@ def mark_overwritten(saved: Saved) -> None:
 def saved_tokens(saved: Saved) -> Tokens:
     order, targets, counts, host_state = saved.token_order, saved.targets, saved.counts, saved.host_state
     assert order is not None and counts is not None and host_state is not None  # noqa: PT018
-    active, holds_ignored, overwritten = host_state.tolist()
-    return Tokens(order, targets, counts, targets.shape[0], active, bool(holds_ignored), overwritten=bool(overwritten))
+    active, holds_ignored, reordered, overwritten = host_state.tolist()
+    flags = bool(holds_ignored), None, bool(reordered), bool(overwritten)
+    return Tokens(order, targets, counts, targets.shape[0], active, *flags)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._common.blocks import Block, UnscaledLogits
+from .._common.blocks import Block, Mixture, UnscaledLogits
+from .._common.targets import targets_in
 from .._common.terms import ALIGNED_NATS, SHIFT_ROUNDING, fp16_unit, student_share
 from .._common.tiling import spans
 from .._common.token_stats import IGNORED, LOWEST, Stat, Wanted
 from .ranks import join
-from .slabs import MAX_WORKSPACE, as_column, projected_logits, times_slope
+from .slabs import MAX_WORKSPACE, as_column, projected_logits, row_index, times_slope, to_unscaled_logits
 from .statistics import merge_slab
 from .tokens import new_token_stats
 
@@ -92,41 +93,73 @@ def project_logits(block: Block, wanted: Wanted) -> UnscaledLogits:
 
 
 class _Softmax(NamedTuple):
+    values: Tensor  # the unscaled logits
     gaps: Tensor  # the logits less their maximum
     probs: Tensor
     rest: Tensor  # [rows, 1]: the normaliser less 1
     totals: Tensor
 
 
+def _values(model: UnscaledLogits, rows: slice) -> Tensor:
+    if model.positions is None:
+        return model.values[rows]
+    logits = torch.atleast_2d(model.values)
+    raw = logits[(*row_index(logits, model.positions[rows].long()), slice(0, model.columns))]
+    return to_unscaled_logits(raw.float(), model.transform)
+
+
 def _softmax(model: UnscaledLogits, rows: slice) -> _Softmax:
     transform, totals = model.transform.of(rows), model.parts.new_empty(Stat.EXP_OFFSET.value, rows.stop - rows.start)
     join(model.parts[:, :, rows], totals, transform, model.wanted)
-    mass = totals[Stat.MASS, :, None]
-    gaps = (model.values[rows] - totals[Stat.TOP, :, None].clamp_min(LOWEST)).mul_(as_column(transform.logit_factors))
-    return _Softmax(gaps, gaps.exp().div_(mass), torch.where(mass < 1.5, totals[Stat.TAIL, :, None], mass - 1), totals)
+    mass, values = totals[Stat.MASS, :, None], _values(model, rows)
+    gaps = (values - totals[Stat.TOP, :, None].clamp_min(LOWEST)).mul_(as_column(transform.logit_factors))
+    rest = torch.where(mass < 1.5, totals[Stat.TAIL, :, None], mass - 1)
+    return _Softmax(values, gaps, gaps.exp().div_(mass), rest, totals)
 
 
 def _sweep(
-    student: UnscaledLogits, teacher: UnscaledLogits, rows: slice, beta: float
-) -> tuple[_Softmax, Tensor, Tensor]:
-    """Returns the student's softmax, each column's w, and the three sums of `Backend.sum_divergence`."""
+    student: UnscaledLogits, teacher: UnscaledLogits, rows: slice, beta: float, mixture: Mixture | None
+) -> tuple[_Softmax, Tensor, Tensor, Tensor]:
+    """Returns the student's softmax, each column's w, where p exceeds q, and the sums of `Backend.sum_divergence`."""
     own, other = _softmax(student, rows), _softmax(teacher, rows)
     gaps, logit_factor = own.gaps - other.gaps, as_column(student.transform.of(rows).logit_factors)
     if student.transform.logit_factor == teacher.transform.logit_factor:
         lead = own.totals[Stat.TOP, :, None] - other.totals[Stat.TOP, :, None]
-        direct = (student.values[rows] - teacher.values[rows]).sub_(lead).mul_(logit_factor)
+        direct = (own.values - other.values).sub_(lead).mul_(logit_factor)
         torch.where(lead.abs() * logit_factor < ALIGNED_NATS, direct, gaps, out=gaps)
         del direct
     # The gap is NaN where both models mask the column. A logit of NaN still shows, because it has reached `rest`.
     d = gaps.nan_to_num_(0, math.inf, -math.inf).add_(other.rest.log1p() - own.rest.log1p())
-    loss, w = _terms(own.probs, other.probs, d, beta)
-    leads = own.probs > 0.75
-    return own, w, torch.stack((loss, w.masked_fill(leads, 0).sum(1), w.masked_fill(~leads, 0).sum(1)))
+    is_above, leads, p, variation = d > 0, own.probs > 0.75, own.probs, []
+    if mixture is not None and mixture.total_variation is not None:
+        differences = _kl_terms(other.probs, p, d)[2].abs_()
+        variation = [0.5 * differences.sum(1), p.masked_fill(is_above, 0).sum(1), p.masked_fill(~is_above, 0).sum(1)]
+    loss, w = _terms(p, other.probs, d, beta)
+    sums = torch.stack((loss, w.masked_fill(leads, 0).sum(1), w.masked_fill(~leads, 0).sum(1), *variation))
+    return own, w, is_above, sums
 
 
-def sum_divergence(block: Block, student: UnscaledLogits, teacher: UnscaledLogits, beta: float, sums: Tensor) -> None:
+def sum_divergence(
+    block: Block, student: UnscaledLogits, teacher: UnscaledLogits, beta: float, mixture: Mixture | None, sums: Tensor
+) -> None:
     for rows in _sweep_spans(block, student.values.shape[1]):
-        sums[:, rows] = _sweep(student, teacher, rows, beta)[2]
+        sums[:, rows] = _sweep(student, teacher, rows, beta, mixture)[-1]
+
+
+def _mixed(
+    mixture: Mixture, rows: slice, targets: Tensor, own: _Softmax, w: Tensor, is_above: Tensor, variation: list[Tensor]
+) -> Tensor:
+    """Weights the divergence's gradient `w`, and adds those of the other terms."""
+    weight = mixture.divergence[rows, None]
+    w = w.mul_(weight).masked_fill_(weight == 0, 0)
+    if mixture.total_variation is not None:
+        _, below, above = variation
+        w += own.probs * torch.where(is_above, below, -above) * mixture.total_variation[rows, None]
+    if (hard := mixture.hard_labels) is not None:
+        exps = (own.values - hard.exp_offset[rows, None]).mul_(hard.log2_factor).exp2_().mul_(hard.linear[rows, None])
+        targets_in(targets, 0, exps.shape[1]).swap(exps, hard.target[rows, None])
+        w += exps
+    return w
 
 
 def score_divergence(
@@ -134,27 +167,28 @@ def score_divergence(
     student: UnscaledLogits,
     teacher: UnscaledLogits,
     beta: float,
+    mixture: Mixture | None,
     token_stats: Tensor,
     gradient: Tensor | None,
     sums: Tensor | None = None,
 ) -> None:
     for rows in _sweep_spans(block, student.values.shape[1]):
-        (_, p, rest, totals), w, own_sums = _sweep(student, teacher, rows, beta)
-        loss, trailing, leading = (own_sums if sums is None else sums[:, rows])[:, :, None]
-        loss = loss - _shift_error(trailing + leading, beta)
+        own, w, is_above, own_sums = _sweep(student, teacher, rows, beta, mixture)
+        loss, trailing, leading, *variation = (own_sums if sums is None else sums[:, rows])[:, :, None]
+        loss, p, rest = loss - _shift_error(trailing + leading, beta), own.probs, own.rest
         unit, ignored = torch.ones_like(loss), block.targets[rows, None] == IGNORED
         if gradient is not None:
             # Where p is near 1, `w - p * Σw` would cancel. That column gets `w * (1 - p) - p * trailing` instead, in
             # which `trailing` is the sum of w over the other columns.
             w = torch.where(p > 0.75, w * (rest / (1 + rest)) - p * trailing, w - p * (trailing + leading))
-            w = times_slope(w, student.values[rows], student.transform).masked_fill_(ignored, 0)
+            w = w if mixture is None else _mixed(mixture, rows, block.targets[rows], own, w, is_above, variation)
+            w = times_slope(w, own.values, student.transform).masked_fill_(ignored, 0)
             if gradient.dtype == torch.float16:
                 unit = fp16_unit(w.abs().amax(1, keepdim=True))
             torch.div(w, unit, out=gradient[rows])
-        entropy = torch.where(loss.isnan(), loss, rest.log1p() + (totals[Stat.MOMENT] / totals[Stat.MASS])[:, None])
-        transform = student.transform.of(rows)
-        scale = unit * as_column(transform.tempered(transform.grad_factor * student_share(beta)))
-        scores = torch.cat((loss.clamp_min(0), entropy, scale), 1).masked_fill_(ignored, 0)
-        token_stats[Stat.DIVERGENCE, rows], token_stats[Stat.ENTROPY, rows], token_stats[Stat.ROW_SCALE, rows] = (
-            scores.T
-        )
+        deficit = (own.totals[Stat.MOMENT] / own.totals[Stat.MASS])[:, None]
+        entropy, transform = torch.where(loss.isnan(), loss, rest.log1p() + deficit), student.transform.of(rows)
+        factor = transform.tempered(transform.grad_factor * student_share(beta)) if mixture is None else 1.0
+        scores = {Stat.DIVERGENCE: loss.clamp_min(0), Stat.ENTROPY: entropy, Stat.ROW_SCALE: unit * as_column(factor)}
+        for stat, values in (*scores.items(), *zip([Stat.TOTAL_VARIATION], variation)):
+            token_stats[stat, rows] = values.masked_fill(ignored, 0)[:, 0]

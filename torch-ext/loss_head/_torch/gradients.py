@@ -124,10 +124,11 @@ def multiply(
     scatter: Tensor | None = None,
     count: Tensor | None = None,
     shares_device: bool = False,
+    is_sparse: bool = False,
 ) -> None:
     matmul.multiply(scale_rows, out, a, b, add, factor, scatter)
 
 
-def skips_rows(weight: Tensor, out: Tensor | None, rows: int, cols: int, add: bool) -> bool:
+def skips_rows(weight: Tensor, exact: tuple[Tensor | None, int, int, bool] | None = None) -> bool:
     """Never skips, because torch's GEMMs take their sizes from the host, which would have to wait for the count."""
     return False

@@ -10,17 +10,9 @@ from torch import Tensor
 
 from .._common.blocks import Sample
 from .._common.matmul import matmul
-from .._common.sampling import FIRST_MULTIPLIER, LEVELS, SECOND_MULTIPLIER, SEEDS
+from .._common.sampling import LEVELS, SEEDS, mix
 from .._common.tiling import TILE_ROWS, round_up, spans
 from .slabs import slab_spans
-
-
-def _mix(bits: Tensor) -> Tensor:
-    """Hashes the low 32 bits of each int64."""
-    for shift, multiplier in ((16, FIRST_MULTIPLIER), (13, SECOND_MULTIPLIER), (16, 1)):
-        bits = bits & (SEEDS - 1)
-        bits = (bits ^ (bits >> shift)) * multiplier
-    return bits
 
 
 def _sampled(values: Tensor, sample: Sample) -> Tensor:
@@ -34,8 +26,8 @@ def _sampled(values: Tensor, sample: Sample) -> Tensor:
     norms = torch.linalg.vector_norm(shares.view(tiles, TILE_ROWS, cols), dim=1)
     chances = torch.where(norms < 1, (norms * LEVELS).ceil_() / LEVELS, 1)  # A NaN is kept, and so shows in dX.
 
-    keys = _mix(sample.seed + sample.first_row // TILE_ROWS + torch.arange(tiles, device=device))
-    numbers = _mix(_mix(columns) ^ keys[:, None]) // (SEEDS // LEVELS)
+    keys = mix(sample.seed + sample.first_row // TILE_ROWS + torch.arange(tiles, device=device))
+    numbers = mix(mix(columns) ^ keys[:, None]) // (SEEDS // LEVELS)
     padded.view(tiles, TILE_ROWS, cols).mul_(torch.where(numbers < chances * LEVELS, 1 / chances, 0)[:, None])
     return padded[:rows].to(values.dtype)
 

@@ -62,7 +62,7 @@ def finish(token_stats: Tensor, targets: Tensor, vocab: int, transform: Transfor
         mean_gap = token_stats[Stat.DEPTH] + drop + (unscaled_logit - peak) / vocab
         token_stats[Stat.MEAN_LOGITS] = (peak + mean_gap) * logit_factor
         token_stats[Stat.MEAN_LOGPROB] = mean_gap * logit_factor - log_norm
-    token_stats[Stat.LOGPROBS :].masked_fill_(targets == IGNORED, 0)
+    token_stats[Stat.LOGPROBS : Stat.DRAW].masked_fill_(targets == IGNORED, 0)
 
 
 def write_outputs(

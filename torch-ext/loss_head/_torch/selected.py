@@ -28,6 +28,12 @@ def take_selected(selected: Selected, unscaled_logits: Tensor, first: int) -> No
         selected.unscaled_logits.scatter_(1, places, taken)
 
 
+def exclude_selected(columns: Tensor, targets: Tensor, unscaled_logits: Tensor, first: int) -> None:
+    """Writes -inf at the selected columns of a slab, but for the targets."""
+    columns = torch.where(columns == targets[:, None], NO_COLUMN, columns)
+    put_selected(unscaled_logits, columns, torch.full_like(columns, -math.inf, dtype=torch.float32), first)
+
+
 def read_selected(logits: Logits, selected: Selected) -> None:
     values = torch.atleast_2d(logits.values)
     for rows in row_spans(*selected.columns.shape):

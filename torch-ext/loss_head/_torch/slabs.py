@@ -69,9 +69,10 @@ def projected_logits(block: Block, rows: slice, cols: slice) -> Tensor:
     return to_unscaled_logits(raw, block.transform)
 
 
-def row_index(values: Tensor, rows: slice) -> list[Tensor]:
+def row_index(values: Tensor, rows: slice | Tensor) -> list[Tensor]:
     """Returns an index for each leading dimension. Together they select `rows` without flattening `values`."""
-    leading, flat = values.shape[:-1], torch.arange(rows.start, rows.stop, device=values.device)
+    leading = values.shape[:-1]
+    flat = rows if isinstance(rows, Tensor) else torch.arange(rows.start, rows.stop, device=values.device)
     return [flat // math.prod(leading[dim + 1 :]) % size for dim, size in enumerate(leading)]
 
 

@@ -12,7 +12,7 @@ from .._common.targets import targets_in
 from .._common.terms import top_logit
 from .._common.token_stats import DOT_SLACK, HEADROOM_NATS, IGNORED, LOWEST, SAFE_NATS, UNDERFLOW, Stat, Wanted
 from .scores import finish
-from .selected import take_selected
+from .selected import exclude_selected, take_selected
 from .slabs import (
     as_column,
     logits_slabs,
@@ -110,6 +110,8 @@ def _score_slab(block: Block, rows: slice, cols: slice, totals: Tensor, wanted: 
     unscaled_logits = projected_logits(block, rows, cols)
     if block.selected is not None:
         take_selected(block.selected.of(rows), unscaled_logits, first)
+        if block.excludes_selected:
+            exclude_selected(block.selected.columns[rows], block.targets[rows], unscaled_logits, first)
     if block.top_keys is not None:
         merge_top(block.top_keys[rows], unscaled_logits, first)
     exps = merge_slab(
@@ -152,11 +154,16 @@ def score_block(
         finish(token_stats, block.targets, block.vocab, block.transform, wanted)
 
 
-def score_logits(logits: Logits, labels: Tensor, ignore_index: int, wanted: Wanted) -> Tensor:
+def score_logits(
+    logits: Logits, labels: Tensor, ignore_index: int, wanted: Wanted, excluded: Tensor | None = None
+) -> Tensor:
+    """This backend alone can leave the `excluded` columns of each token out of its softmax."""
     token_stats = new_token_stats(len(labels), labels.device)
     if len(labels):
         logits.targets.copy_(to_targets(labels, logits.columns, ignore_index))
         for rows, cols, _, unscaled_logits in logits_slabs(logits):
+            if excluded is not None:
+                exclude_selected(excluded[rows], logits.targets[rows], unscaled_logits, cols.start)
             merge_slab(
                 token_stats[:, rows],
                 unscaled_logits,

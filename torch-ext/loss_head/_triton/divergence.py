@@ -13,16 +13,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.blocks import Block, UnscaledLogits
+from .._common.blocks import Block, Mixture, UnscaledLogits
 from .._common.options import Transform
 from .._common.terms import student_share
 from .._common.tiling import col_pitch
 from .._common.token_stats import Wanted
-from .divergence_terms import ALIGNED_NATS, FORWARD_KL, MIXTURE, REVERSE_KL, divergence_terms, shift_error
+from .divergence_terms import (
+    ALIGNED_NATS,
+    FORWARD_KL,
+    MIXTURE,
+    REVERSE_KL,
+    divergence_terms,
+    probability_gap,
+    shift_error,
+)
 from .gemm import column_parts
 from .intrinsics import narrow, opaque
 from .launcher import launch
-from .layout import DIVERGENCE, ENTROPY, IGNORED, ROW_SCALE
+from .layout import DIVERGENCE, ENTROPY, IGNORED, ROW_SCALE, TOTAL_VARIATION
 from .merge import new_epilogue_outputs, store_partials
 from .numerics import (
     LEAST_SIZE,
@@ -36,8 +44,10 @@ from .numerics import (
     split_columns,
     tempered,
     times_slope,
+    to_unscaled_logits,
 )
 from .projection import Projection, store_part
+from .strided import Rows, rows_of
 from .tiles import constant, rows_per_program
 from .totals import add, beside_top, empty, load_totals, merge, rebase, summarise
 
@@ -46,8 +56,17 @@ _TILES = tl.constexpr(256)
 _VISIBLE_IN_BF16 = tl.constexpr(2.0**-10)
 
 
+class _Given(NamedTuple):
+    """Raw logits that the caller has made."""
+
+    rows: Rows
+    positions: Tensor
+    columns: int
+
+
 class _Projected(NamedTuple):
-    unscaled_logits: Tensor  # [rows, pitch]
+    unscaled_logits: Tensor | None  # [rows, pitch]
+    given: _Given | None
     parts: Tensor
     part_pitch: int
     pitch: int
@@ -77,6 +96,17 @@ class _Sweep(NamedTuple):
     shares: tl.tuple
     scored: tl.tensor
     pitch: tl.tensor
+
+
+class _Columns(NamedTuple):
+    """One step of a sweep."""
+
+    numbers: tl.tensor
+    unscaled_logits: tl.tensor
+    p: tl.tensor
+    q: tl.tensor
+    d: tl.tensor  # log(p / q)
+    w: tl.tensor
 
 
 @triton.jit
@@ -123,37 +153,60 @@ def _softmax(model: tl.tuple, numbers: tl.tensor, pitch: tl.tensor) -> tl.tuple:
     mass, moment, tail = row_sums(totals[1])[:, None], row_sums(totals[2])[:, None], row_sums(totals[3])[:, None]
     # Triton 3.6 fails while trying to compute these again in each sweep's layout, unless it cannot see their source.
     top, top_prob, rest = opaque(top), opaque(1.0 / mass), opaque(beside_top(mass, tail))
-    return _Softmax(model.unscaled_logits + numbers * pitch, top, logit_factor, top_prob, rest, moment)
+    if model.given is None:
+        starts = model.unscaled_logits + numbers * pitch
+    else:
+        logits = model.given.rows
+        starts = logits.base + tl.load(logits.starts + tl.load(model.given.positions + numbers)) * logits.unit
+    return _Softmax(starts, top, logit_factor, top_prob, rest, moment)
 
 
 @triton.jit
-def _sweep_step(sweep: tl.tuple, columns: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    """Returns these columns' terms of the loss, their w, their p and the student's unscaled logits."""
+def _sweep_step(sweep: tl.tuple, teacher_rows: tl.tuple, columns: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
+    """Returns these columns' terms of the loss, and their `_Columns`. The compiler drops what a sweep does not use."""
     student, teacher, shift, aligned, shares, scored, pitch = sweep
     # The projection has written -inf into the padding.
     inside = scored & (columns < pitch)
     unscaled_logits = tl.load(student.unscaled_logits + columns, inside, NEG_INF)
-    teacher_logits = tl.load(teacher.unscaled_logits + columns, inside, NEG_INF)
+    if teacher_rows.given is None:
+        teacher_logits = tl.load(teacher.unscaled_logits + columns, inside, NEG_INF)
+    else:
+        inside = scored & (columns < teacher_rows.given.columns)
+        raw = tl.load(teacher.unscaled_logits + columns.to(tl.int64) * teacher_rows.given.rows.step, inside, 0.0)
+        teacher_logits = to_unscaled_logits(raw.to(tl.float32), teacher_rows.transform.tanh_scale)
+        teacher_logits = tl.where(inside, teacher_logits, NEG_INF)
     own = (unscaled_logits - student.top) * student.logit_factor
     other = (teacher_logits - teacher.top) * teacher.logit_factor
     p, q = tl.exp2(own * LOG2E) * student.top_prob, tl.exp2(other * LOG2E) * teacher.top_prob
     direct = (unscaled_logits - teacher_logits - (student.top - teacher.top)) * student.logit_factor
     gap = tl.where(aligned, direct, own - other)
     # The gap is NaN where both models mask the column. A logit of NaN still shows, because it has reached `shift`.
-    loss, w = divergence_terms(p, q, tl.where(gap == gap, gap, 0.0) + shift, shares, KIND)
-    return loss, w, p, unscaled_logits
+    d = tl.where(gap == gap, gap, 0.0) + shift
+    loss, w = divergence_terms(p, q, d, shares, KIND)
+    return loss, _Columns(columns, unscaled_logits, p, q, d, w)
 
 
 @triton.jit
-def _gradient(
-    w: tl.tensor, p: tl.tensor, unscaled_logits: tl.tensor, centre: tl.tuple, transform: tl.tuple
-) -> tl.tensor:
+def _gradient(step: tl.tuple, centre: tl.tuple, mixture: tl.tuple, rows: tl.tuple, transform: tl.tuple) -> tl.tensor:
+    """`rows` has the tokens' numbers, their targets, and the student's mass where p is at most q and elsewhere."""
+    w, p = step.w, step.p
     if centre is not None:
         total, trailing, others_prob = centre
         # Where p is near 1, `w - p * Σw` would cancel. That column gets `w * (1 - p) - p * trailing` instead, in which
         # `trailing` is the sum of w over the other columns.
         w = tl.where(p > 0.75, w * others_prob - p * trailing, tl.fma(p, -total, w))
-    return times_slope(w, tl.maximum(unscaled_logits, -1.0), transform.tanh_scale)
+    if mixture is not None:
+        numbers, target, below, above = rows
+        weight = tl.load(mixture.divergence + numbers)
+        w = tl.where(weight == 0, 0.0, w * weight)
+        if mixture.total_variation is not None:
+            weight = tl.load(mixture.total_variation + numbers)
+            w = tl.fma(p, tl.where(step.d > 0, below * weight, above * -weight), w)
+        if mixture.hard_labels is not None:
+            hard = mixture.hard_labels
+            exps = tl.exp2((step.unscaled_logits - tl.load(hard.exp_offset + numbers)) * hard.log2_factor)
+            w += tl.where(step.numbers == target, tl.load(hard.target + numbers), exps * tl.load(hard.linear + numbers))
+    return times_slope(w, tl.maximum(step.unscaled_logits, -1.0), transform.tanh_scale)
 
 
 @triton.jit
@@ -167,6 +220,7 @@ def _store(out: tl.tuple, columns: tl.tensor, values: tl.tensor, sweep: tl.tuple
 def divergence_kernel(
     student_rows: tl.tuple,
     teacher_rows: tl.tuple,
+    mixture: tl.tuple,
     gradient: tl.tensor,
     pitch: tl.int32,
     token_stats: tl.tensor,
@@ -188,7 +242,8 @@ def divergence_kernel(
     active = tl.minimum(rows, tl.load(count) - first_row)
     exists, steps = numbers < active, tl.where(tl.program_id(0) * ROWS < active, tl.cdiv(pitch, COLS), 0)
     numbers = tl.minimum(numbers, rows - 1).to(tl.int64)
-    scored = exists & (tl.load(targets + numbers) != IGNORED)
+    target = tl.load(targets + numbers)
+    scored = exists & (target != IGNORED)
     student, teacher = _softmax(student_rows, numbers, pitch), _softmax(teacher_rows, numbers, pitch)
     aligned = tl.abs(student.top - teacher.top) * student.logit_factor < ALIGNED_NATS
     aligned &= student_rows.transform.logit_factor == teacher_rows.transform.logit_factor
@@ -196,25 +251,39 @@ def divergence_kernel(
     # Forward KL's Σw is only a rounding error, which a bf16 gradient seldom shows. So the first sweep writes that one.
     FP16: tl.constexpr = False if gradient is None else gradient.dtype.element_ty == tl.float16
     BF16: tl.constexpr = False if gradient is None else gradient.dtype.element_ty == tl.bfloat16
-    AT_ONCE: tl.constexpr = BF16 and KIND == FORWARD_KL and sums is None
+    VARIATION: tl.constexpr = False if mixture is None else mixture.total_variation is not None
+    AT_ONCE: tl.constexpr = BF16 and KIND == FORWARD_KL and sums is None and not VARIATION
     if gradient is not None:
         out = (gradient + numbers * pitch, exists)
 
+    variation = tl.zeros((ROWS, 1), tl.float32)
+    below, above = variation, variation
     if sums is None or token_stats is None:
         losses = tl.zeros((ROWS, COLS), tl.float32)
-        leading, trailing, magnitudes = losses, losses, losses
-        for step in range(steps):
-            loss, w, p, unscaled_logits = _sweep_step(sweep, step * COLS + lanes, KIND)
+        leading, trailing, magnitudes, gaps, lower, higher = losses, losses, losses, losses, losses, losses
+        for number in range(steps):
+            loss, step = _sweep_step(sweep, teacher_rows, number * COLS + lanes, KIND)
             losses += loss
-            leading += tl.where(p > 0.75, w, 0.0)
-            trailing += tl.where(p > 0.75, 0.0, w)
+            leading += tl.where(step.p > 0.75, step.w, 0.0)
+            trailing += tl.where(step.p > 0.75, 0.0, step.w)
+            if VARIATION:
+                gaps += tl.abs(probability_gap(step.p, step.q, step.d))
+                lower += tl.where(step.d > 0, 0.0, step.p)
+                higher += tl.where(step.d > 0, step.p, 0.0)
             if AT_ONCE:
-                magnitudes += tl.abs(w)
-                _store(out, step * COLS + lanes, _gradient(w, p, unscaled_logits, None, student_rows.transform), sweep)
+                magnitudes += tl.abs(step.w)
+                values = _gradient(step, None, mixture, (numbers, target, below, above), student_rows.transform)
+                _store(out, step.numbers, values, sweep)
         divergence, behind, ahead = row_sums(losses)[:, None], row_sums(trailing)[:, None], row_sums(leading)[:, None]
+        if VARIATION:
+            variation, below, above = 0.5 * row_sums(gaps)[:, None], row_sums(lower)[:, None], row_sums(higher)[:, None]
     else:
         sums += numbers
         divergence, behind, ahead = tl.load(sums), tl.load(sums + sums_pitch), tl.load(sums + 2 * sums_pitch)
+        if VARIATION:
+            variation = tl.load(sums + 3 * sums_pitch)
+            below, above = tl.load(sums + 4 * sums_pitch), tl.load(sums + 5 * sums_pitch)
+    own_rows = (numbers, target, below, above)
     centre = (behind + ahead, behind, student.rest * student.top_prob)
     if AT_ONCE:
         shows = scored & (tl.abs(behind + ahead) > _VISIBLE_IN_BF16 * row_sums(magnitudes)[:, None])
@@ -224,35 +293,43 @@ def divergence_kernel(
     unit = tl.full((ROWS, 1), 1.0, tl.float32)
     if FP16:
         sizes = tl.full((ROWS, COLS), LEAST_SIZE, tl.float32)
-        for step in range(steps):
-            _loss, w, p, unscaled_logits = _sweep_step(sweep, step * COLS + lanes, KIND)
-            sizes = tl.maximum(sizes, tl.abs(_gradient(w, p, unscaled_logits, centre, student_rows.transform)))
+        for number in range(steps):
+            _loss, again = _sweep_step(sweep, teacher_rows, number * COLS + lanes, KIND)
+            sizes = tl.maximum(sizes, tl.abs(_gradient(again, centre, mixture, own_rows, student_rows.transform)))
         unit = fp16_unit(tl.max(sizes, 1)[:, None])
     if gradient is not None:
-        for step in range(steps):
+        for number in range(steps):
             # This sweep runs backwards, because the end of the row may still be in L2.
-            columns = (steps - 1 - step) * COLS + lanes
-            _loss, w, p, unscaled_logits = _sweep_step(sweep, columns, KIND)
-            _store(out, columns, _gradient(w, p, unscaled_logits, centre, student_rows.transform) * (1.0 / unit), sweep)
+            _loss, last = _sweep_step(sweep, teacher_rows, (steps - 1 - number) * COLS + lanes, KIND)
+            entries = _gradient(last, centre, mixture, own_rows, student_rows.transform)
+            _store(out, last.numbers, entries * (1.0 / unit), sweep)
 
     if token_stats is None:
         tl.store(sums + numbers, divergence, scored)
         tl.store(sums + numbers + sums_pitch, behind, scored)
         tl.store(sums + numbers + 2 * sums_pitch, ahead, scored)
+        if VARIATION:
+            tl.store(sums + numbers + 3 * sums_pitch, variation, scored)
+            tl.store(sums + numbers + 4 * sums_pitch, below, scored)
+            tl.store(sums + numbers + 5 * sums_pitch, above, scored)
     else:
         token_stats += numbers
         divergence -= shift_error(behind + ahead, shares, KIND)
         tl.store(token_stats + DIVERGENCE * stats_pitch, tl.where(divergence < 0, 0.0, divergence), scored)
         entropy = log1p(student.rest) + student.moment * student.top_prob
         tl.store(token_stats + ENTROPY * stats_pitch, tl.where(divergence == divergence, entropy, divergence), scored)
-        scale = unit * tempered(factor, student_rows.transform, numbers, None)
+        if VARIATION:
+            tl.store(token_stats + TOTAL_VARIATION * stats_pitch, variation, scored)
+        scale = unit * tempered(factor, student_rows.transform, numbers, None) if mixture is None else unit
         tl.store(token_stats + ROW_SCALE * stats_pitch, scale, scored)
 
 
 def _projected(model: UnscaledLogits) -> _Projected:
-    values, parts, wanted, transform = model
-    pitches = parts.stride(0), parts.stride(1)
-    return _Projected(values, parts, *pitches, len(parts), transform, constant(wanted.value))
+    values, parts, wanted, transform, positions, columns = model
+    totals = parts, parts.stride(0), parts.stride(1), len(parts), transform, constant(wanted.value)
+    if positions is None:
+        return _Projected(values, None, *totals)
+    return _Projected(None, _Given(rows_of(values), positions, columns), *totals)
 
 
 def _with_pitch(values: Tensor | None) -> tuple[Any, int]:
@@ -264,6 +341,7 @@ def score_divergence(
     student: UnscaledLogits,
     teacher: UnscaledLogits,
     beta: float,
+    mixture: Mixture | None,
     token_stats: Tensor | None,
     gradient: Tensor | None,
     sums: Tensor | None = None,
@@ -273,7 +351,9 @@ def score_divergence(
     launch(
         divergence_kernel,
         math.ceil(rows / height),
-        *(_projected(student), _projected(teacher), gradient, pitch, *_with_pitch(token_stats), *_with_pitch(sums)),
+        *(_projected(student), _projected(teacher), mixture, gradient, pitch),
+        *_with_pitch(token_stats),
+        *_with_pitch(sums),
         *(block.targets, block.device_count, rows, block.first_row, (1 - beta, beta)),
         student.transform.grad_factor * student_share(beta),
         KIND=constant(kind.value),
@@ -283,5 +363,7 @@ def score_divergence(
     )
 
 
-def sum_divergence(block: Block, student: UnscaledLogits, teacher: UnscaledLogits, beta: float, sums: Tensor) -> None:
-    score_divergence(block, student, teacher, beta, None, None, sums)
+def sum_divergence(
+    block: Block, student: UnscaledLogits, teacher: UnscaledLogits, beta: float, mixture: Mixture | None, sums: Tensor
+) -> None:
+    score_divergence(block, student, teacher, beta, mixture, None, None, sums)

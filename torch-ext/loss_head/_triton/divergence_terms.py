@@ -63,6 +63,12 @@ def divergence_terms(p: tl.tensor, q: tl.tensor, d: tl.tensor, shares: tl.tuple,
 
 
 @triton.jit
+def probability_gap(p: tl.tensor, q: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """Returns `p - q`, with all its digits where the two are close."""
+    return _kl_terms(q, p, d)[2]
+
+
+@triton.jit
 def shift_error(total: tl.tensor, shares: tl.tuple, KIND: tl.constexpr) -> tl.tensor:
     """Returns what a row's loss has gained from an error that all its d share. `total` is the row's Σw."""
     error, curvature = total, 1.0

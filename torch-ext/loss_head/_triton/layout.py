@@ -41,6 +41,7 @@ SELECTED_REST = tl.constexpr(Stat.SELECTED_REST.value)
 SUPPORT_PEAK = tl.constexpr(Stat.SUPPORT_PEAK.value)
 SUPPORT_REST = tl.constexpr(Stat.SUPPORT_REST.value)
 DIVERGENCE = tl.constexpr(Stat.DIVERGENCE.value)
+TOTAL_VARIATION = tl.constexpr(Stat.TOTAL_VARIATION.value)
 
 WANT_ENTROPY = tl.constexpr(Wanted.ENTROPY.value)
 WANT_SQUARES = tl.constexpr(Wanted.SQUARES.value)

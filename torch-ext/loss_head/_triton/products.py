@@ -246,13 +246,14 @@ def multiply(
     scatter: Tensor | None = None,
     count: Tensor | None = None,
     shares_device: bool = False,
+    is_sparse: bool = False,
 ) -> None:
     (rows, depth), width, dtype, device = a.shape, b.shape[1], a.dtype, a.device
     across, is_scaled = a.stride(1) != 1, factor is not None
     shares_device = shares_device and depth >= _LEAST_DEPTH_TO_SHARE
     if dtype == torch.float32:
         is_ours = False
-    elif not matmul.has_out_dtype(device, dtype) or (across and count is not None):
+    elif not matmul.has_out_dtype(device, dtype) or (count is not None and (across or is_sparse)):
         is_ours = True
     else:
         _compile_both_ways(device, (out.dtype, dtype), width, across, add, is_scaled, scatter is not None)
@@ -266,11 +267,12 @@ def multiply(
         matmul.multiply(scale_rows, out, a, b, add, factor, scatter)
 
 
-def skips_rows(weight: Tensor, out: Tensor | None, rows: int, cols: int, add: bool) -> bool:
+def skips_rows(weight: Tensor, exact: tuple[Tensor | None, int, int, bool] | None = None) -> bool:
     if weight.dtype == torch.float32:
         return False
-    if not matmul.has_out_dtype(weight.device, weight.dtype):
+    if exact is None or not matmul.has_out_dtype(weight.device, weight.dtype):
         return True
+    out, rows, cols, add = exact
     if not tiles.product_tile(weight, weight if out is None else out).descriptors or weight.shape[1] % 8:
         return False
     live.compile_for(weight.device)

@@ -1,0 +1,93 @@
+"""`tail_logprob`: the log-probability of all the tokens outside a row's ids.
+
+One minus the ids' probabilities would lose every digit of a small tail. So the op leaves the ids out of its softmax,
+and returns their logits beside the `logsumexp` of the other columns. Those few numbers give all the scores.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._common.options import Options
+from .._common.records import Inputs, Outputs
+from .results import TokenScores
+
+Run = Callable[[Options, Inputs], Outputs]
+_IN_ONE_PASS = ("logprobs", "entropy", "logsumexp", "id_logprobs", "tail_logprob")
+
+
+def run_scores(run: Run, options: Options, inputs: Inputs) -> TokenScores:
+    """Returns the flat scores that `options.outputs` names."""
+    if "tail_logprob" not in options.outputs:
+        outputs = run(options, inputs)
+        return TokenScores(**{"logprobs": None, **{name: getattr(outputs, name) for name in options.outputs}})
+    if not options.supported and not [name for name in options.outputs if name not in _IN_ONE_PASS]:
+        return _with_tail(run, options, inputs)
+    # The other scores need the whole softmax, and the top k are known only after it. So the tail takes a second pass,
+    # and neither backward may overwrite what the other one needs.
+    options = options._replace(inplace_backward=False, donates=False)
+    names = tuple([name for name in options.outputs if name != "tail_logprob"])
+    scores = run_scores(run, options._replace(outputs=names), inputs)
+    options = options._replace(outputs=("tail_logprob",), supported=False, mixes_support=False, top_k=0)
+    inputs = inputs._replace(ids=scores.top_ids if inputs.ids is None else inputs.ids, support=None, use_support=None)
+    tail = _with_tail(run, options._replace(entropy_grad=False), inputs).tail_logprob
+    return dataclasses.replace(scores, tail_logprob=tail)
+
+
+def _with_tail(run: Run, options: Options, inputs: Inputs) -> TokenScores:
+    ids, labels, names = inputs.ids, inputs.labels, options.outputs
+    assert ids is not None and labels is not None  # noqa: PT018
+    scored, count = labels.long() != options.ignore_index, ids.shape[1]
+    # The label is one more column to leave out. As an id, -1 would be padding, so that bad label becomes another.
+    label = torch.where(labels == -1, -2, labels) if "logprobs" in names else torch.full_like(labels, -1)
+    named = torch.cat((ids.long(), label.long()[:, None]), 1)
+    columns, places = named.sort(dim=1, stable=True)
+    is_first = (columns != torch.nn.functional.pad(columns[:, :-1], (1, 0), value=-1)) & (columns != -1)
+    distinct = torch.where(is_first, columns, -1)
+
+    own = (*(["entropy"] if "entropy" in names else []), "logsumexp", "id_logprobs")
+    targets = torch.where(scored, _first_absent(distinct, options.sharding.vocab), -1)
+    options = options._replace(outputs=own, excludes_ids=True, ignore_index=-1)
+    others = run(options, inputs._replace(labels=targets, ids=distinct))
+    assert others.id_logprobs is not None and others.logsumexp is not None  # noqa: PT018
+
+    # Each distinct column is one part of the vocabulary, and all the other columns together are the last part.
+    logits = torch.where(is_first & scored[:, None], others.id_logprobs, -torch.inf)
+    parts, logsumexp = _log_softmax(torch.cat((logits, others.logsumexp[:, None]), 1))
+    by_name = torch.where(named == -1, 0, parts.gather(1, torch.searchsorted(columns, named)))
+    is_label_alone = (is_first & (places == count)).any(1)
+    scores = {"logprobs": by_name[:, count].clone(), "id_logprobs": by_name[:, :count].clone(), "logsumexp": logsumexp}
+    scores["tail_logprob"] = _log_add_exp(parts[:, -1], torch.where(is_label_alone, by_name[:, count], -torch.inf))
+    if others.entropy is not None:
+        probs = parts.exp()
+        scores["entropy"] = probs[:, -1] * others.entropy - (probs * parts.masked_fill(parts.isneginf(), 0)).sum(1)
+    scores = {
+        name: torch.where(scored if name != "id_logprobs" else scored[:, None], scores[name], 0) for name in names
+    }
+    return TokenScores(**{"logprobs": None, **scores})
+
+
+def _first_absent(columns: Tensor, vocab: int) -> Tensor:
+    """The op needs a target outside each row's `columns`. If they cover the vocabulary, this is its last column."""
+    bins = columns.shape[1] + 1
+    present = columns.new_zeros(columns.shape[0], bins + 2).scatter(1, columns.clamp(-1, bins) + 1, 1)
+    return present[:, 1:-1].argmin(1).clamp_max(vocab - 1)
+
+
+def _log_softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Also returns the `logsumexp`. The highest entry's 1 is kept apart, so a confident token keeps its digits."""
+    place = logits.argmax(1, keepdim=True)
+    top, is_top = logits.gather(1, place), torch.arange(logits.shape[1], device=logits.device) == place
+    gaps = torch.where(is_top, 0, logits - top)
+    log_norm = torch.where(is_top, 0, gaps.exp()).sum(1, keepdim=True).log1p()
+    return gaps - log_norm + 0 * top.detach(), (top + log_norm)[:, 0]  # The product passes a NaN on to the top.
+
+
+def _log_add_exp(first: Tensor, second: Tensor) -> Tensor:
+    """`torch.logaddexp` has a gradient of NaN where both are -inf."""
+    is_absent = second.isneginf()
+    return torch.where(is_absent, first, torch.logaddexp(first, second.masked_fill(is_absent, 0)))
