@@ -3,6 +3,7 @@
 import numpy
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import loss_head
@@ -102,7 +103,8 @@ def test_the_gemms_skip_those_rows_and_the_scores_keep_their_bits(triton_tiles, 
     actual = gradients(result, upstream, inputs)
     assert gemms(inputs) < 2.5
     assert all(relative_error(actual[key], exact) < 0.02 for key, exact in expect(name, inputs, upstream)[1].items())
-    assert all(same_bits(getattr(result, key), getattr(call(name, inputs, **options), key)) for key in upstream)
+    for ours, exact in zip(*(tree_leaves(each) for each in (result, call(name, inputs, **options)))):
+        assert exact is None or same_bits(ours, exact)
 
 
 def test_a_batch_of_only_confident_tokens_still_learns():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class Call:
         self.plan, self.backend, self.shard = plan, backend, shard
         self.token_stats, self.saved_buffer = saved.token_stats, saved.saved_buffer
         self.head = self.head_of(inputs.hidden, inputs.weight, inputs.bias, options.transform)
+        self._swaps: list[tuple[slice, Tensor]] = []  # Forward has permuted these rows in this way.
         self.low_units: Tensor | None = None
         if inputs.low_hidden is not None and inputs.low_weight is not None:
             factors = inputs.low_hidden, inputs.low_weight[: shard.columns]
@@ -77,9 +79,23 @@ class Call:
         self.tokens.reorder(rows, order)
         if self.plan.early_gradients:
             self.token_stats[:, rows] = self.token_stats[:, rows].index_select(1, order)
+            self._swaps.append((rows, order))
         self.live_counts, self._first_live_span = live_counts, rows.start // self.plan.rows
         self.own_targets = self.shard.own_targets(self.tokens.targets)
         self.head = self.head._replace(transform=self.tempered(self.options.transform))
+
+    def as_listed(self) -> Call:
+        """Returns this call with its tokens in their first order, so that no sum of scores depends on what has moved."""
+        if not self._swaps:
+            return self
+        order = torch.arange(self.tokens.total, device=self.token_stats.device)
+        for rows, swaps in self._swaps:
+            torch.add(swaps, rows.start, out=order[rows])
+        listed, rows = copy.copy(self), slice(0, self.tokens.total)
+        listed.tokens, listed.token_stats = copy.copy(self.tokens), self.token_stats.clone()
+        listed.tokens.reorder(rows, order)  # The order only swaps pairs, so it is its own inverse.
+        listed.token_stats[:, rows] = self.token_stats.index_select(1, order)
+        return listed
 
     def signature(self, follows_plan: bool) -> Tensor:
         """`follows_plan` says that the ranks send a message for each chunk, and so must cut their tokens alike."""

@@ -71,7 +71,8 @@ def forward(scorer_type: type[Scorer], options: Options, inputs: Inputs) -> tupl
         scorer.finish(chunk)
         if sums is not None:
             _add_gradients(call, scorer, chunk, None, sums)
-    outputs = scorer.outputs()
+    listed = call.as_listed()
+    outputs = (scorer if listed is call else scorer_type(listed)).outputs()
     call.tokens.wait()  # The host waits as late as it can, so that the GPU has work queued meanwhile.
     tokens = call.tokens  # Early gradients may have reordered them.
     return outputs, call.saved._replace(
