@@ -19,7 +19,9 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
-@pytest.mark.parametrize("part", ["descriptors", "pointers", "fp32", "others", "plans", "options", "sampled"])
+@pytest.mark.parametrize(
+    "part", ["descriptors", "pointers", "fp32", "others", "plans", "options", "sampled", "one pass"]
+)
 def test_memcheck_finds_only_the_planted_fault(part):
     """Without torch's pool, each tensor is an allocation of its own."""
     command = [

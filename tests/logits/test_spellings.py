@@ -127,6 +127,7 @@ SPELLINGS = {
     "take_along_dim": lambda z, y: torch.take_along_dim(z.log_softmax(dim=-1), y[..., None] - VOCAB, dim=2),
     "a probability": lambda z, y: z.softmax(-1).gather(2, y[..., None]),
     "rows by a mask": lambda z, y: picked(widened(z[y > 9]), y[y > 9]),
+    "rows by their numbers": lambda z, y: (picked(z, y), z.detach().index_select(0, y[0, :2] % BATCH).mean(-1)),
     "a loop over rows": picked_by_row,
     "gather less logsumexp": less_each_rows_normaliser,
     "a preference": preference,

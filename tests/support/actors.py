@@ -23,7 +23,7 @@ def openrlhf(model, ids, mask):
     from openrlhf.models.actor import Actor
 
     for packs in (False, True):
-        actor = Actor(model, "sdpa", "fp32", packing_samples=packs, temperature=0.7).to(DEVICE)
+        actor = Actor(model, "sdpa", packing_samples=packs, temperature=0.7).to(DEVICE, torch.float32)
 
         def scores(actor=actor):
             logprobs, output = actor(ids, mask[:, -4:], mask, return_output=True, return_entropy=True)

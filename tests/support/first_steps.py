@@ -35,6 +35,14 @@ MODELS = {
     "lora": ((64, 2050, torch.bfloat16), {"frozen": True, "ids": 4, "differentiate": ["entropy"]}, {}, {}, {}, {}),
     "cramped": ((64, 4099, torch.bfloat16), {"memory_budget": 300_000}, {}, {}, {"grad_samples": 9}, {"beta": 0.0}),
     "sampled": ((32, 200, torch.float32), {"support": 40, "teacher_bias": True}, {}, {}, {"label_smoothing": 0.1}, {}),
+    "mixed": (
+        (64, 1024, torch.bfloat16),
+        {"ids": 4},
+        {},
+        {"outputs": ("entropy", "tail_logprob")},
+        {"grad_tolerance": 0.003},
+        {"beta": 0.0, "ce_weight": 0.5, "tv_weight": 0.5},
+    ),
     "adapted": (
         (64, 2048, torch.bfloat16),
         {"frozen": True, "support": 8, "use_support": True, "low_rank": 8, "low_rank_dtype": torch.float32},
@@ -56,6 +64,7 @@ def take_steps(kernels, sizes, model, common, scores, cross_entropy, jsd, tokens
     def finish(result, field):
         if trains:
             also = [*model.get("differentiate", ()), *["id_logprobs"] * ("ids" in model and tokens % 2)]
+            also += ["tail_logprob"] * ("tail_logprob" in scores.get("outputs", ()) and tokens % 2)
             also += ["top_logprobs"] * ("top_k" in scores and tokens % 2)
             sum(getattr(result, name).sum() for name in [field, *also * (field == "logprobs")]).backward()
 
@@ -73,6 +82,7 @@ def take_steps(kernels, sizes, model, common, scores, cross_entropy, jsd, tokens
         linear["low_rank"] = [draw(*shape, dtype=model["low_rank_dtype"], learns=True) for shape in shapes]
         scores["use_support"] = labels % 2
     jsd = jsd | {"mask": None if tokens == 17 else labels >= 0}
+    jsd["labels"] = labels if "ce_weight" in jsd else None
     jsd["teacher_bias"] = draw(rows) if model.get("teacher_bias") else None
 
     for logits in (draw(1, tokens, rows, learns=True), draw(1, tokens + 3, rows, learns=True)[:, 1:-2]):

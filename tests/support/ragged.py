@@ -74,6 +74,17 @@ def sampled():
                 backward(loss_head.linear_logprobs(**inputs, memory_budget=budget, grad_samples=count).logprobs)
 
 
+def one_pass():
+    for tokens, budget in ((1, None), (389, 0), (389, 340_000)):
+        inputs, ids = head(tokens, 264, 1001, spread=20.0, ignored=0.1 * (tokens > 1)), token_ids((tokens,), 7, 1001)
+        options = {"memory_budget": budget, "grad_tolerance": 0.3}
+        loss_head.linear_cross_entropy(**inputs, **options).loss.backward()
+        options |= {"ids": ids, "outputs": ["tail_logprob"]}
+        loss_head.linear_loss(*inputs.values(), lambda scores: scores.tail_logprob, **options).loss.backward()
+        terms = {"ce_weight": 1, "tv_weight": 1, "outputs": ["agreement"], "memory_budget": budget}
+        loss_head.linear_jsd(**inputs, teacher_logits=randn(tokens, 1001).bfloat16(), **terms).loss.backward()
+
+
 def pointers():
     products.matmul.has_out_dtype = lambda *_: False
     linear(FP16, 35, skip_ignored=False)
@@ -91,6 +102,7 @@ PARTS = {
     "plans": donated_and_hinted,
     "options": top_k_and_low_rank,
     "sampled": sampled,
+    "one pass": one_pass,
 }
 
 if __name__ == "__main__":

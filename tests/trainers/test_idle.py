@@ -60,7 +60,7 @@ def sft_with_own_loss(model, folder):
         def compute_loss(self, model, inputs, **options):
             ids = inputs["input_ids"]
             super().compute_loss(model, inputs, **options)  # This logs TRL's metrics.
-            return plain_loss(model(ids).logits, ids)
+            return plain_loss(model.lm_head(model.model(ids).last_hidden_state), ids)
 
     trainer = built("SFT")(model, folder)
     trainer.__class__ = OwnSft
@@ -86,7 +86,7 @@ SMOOTHED = {"label_smoothing_factor": 0.1}
 IDLE = {
     "trl-plain": (on_trl, built(), "of Trainer: patch_trl serves only.*Use patch_transformers"),
     "trl-only-metrics": (on_trl, built("SFT", **SMOOTHED), "label_smoothing_factor.*patch_trl can"),
-    "trl-own-loss": (on_trl, sft_with_own_loss, "of OwnSft: .*full logits.*patch_trl serves .*GKD"),
+    "trl-own-loss": (on_trl, sft_with_own_loss, "of OwnSft: .*outside the methods that patch_trl knows"),
     "trl-loss-function": (on_trl, lambda *args: with_loss_function(*args, "SFT"), "compute_loss_func.*patch_trl can"),
     "model-sft": (patched, built("SFT"), "of SFTTrainer: .*only patch_trl can serve"),
     "model-own-loss": (patched, with_own_loss, "of OwnLoss: .*no gradient from the model's logits"),

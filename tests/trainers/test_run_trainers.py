@@ -201,9 +201,9 @@ child.join()
 sys.exit(child.exitcode + loads())
 """
     assert main(["snapshot", str(tmp_path / "pinned")]) == 0
-    options = ["--snapshot", "pinned", "--memory-budget", "64MiB", "--grad-samples", "30", "--strict"]
+    options = ["--snapshot", "pinned", "--memory-budget", "64MiB", "--grad-samples", "30", "--fast", "--strict"]
     output, lines = run(tmp_path, *options, "--", sys.executable, "program.py", code=code, CUDA_VISIBLE_DEVICES="")
-    assert f"patches: [('snapshot', {2**26}, 30, True)]" in output
+    assert f"patches: [('snapshot', {2**26}, 30, 0.003, True)]" in output
     assert lines == ["loss-head: served 3 with patch_transformers"]
 
 

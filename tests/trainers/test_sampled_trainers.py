@@ -1,4 +1,4 @@
-"""`grad_samples` through the patches of TRL and transformers, and through `score`."""
+"""`grad_samples` and `grad_tolerance` through the patches of TRL and transformers, and through `score`."""
 
 import shutil
 
@@ -43,9 +43,30 @@ def test_score():
 def test_trl_samples_all_but_a_divergence(kind, expected, tmp_path):
     pytest.importorskip("trl")
     teacher = tiny.model(seed=1) if kind in ("DPO", "Distillation") else None
-    with watching(patch_trl(warm_up=False, grad_samples=7)) as calls:
+    with watching(patch_trl(warm_up=False, grad_samples=7, grad_tolerance=0.01)) as calls:
         tiny.trainer(kind, tiny.model(), tmp_path, teacher=teacher, max_steps=1).train()
     assert {options.get("grad_samples") for _, options in calls} == {expected}
+    assert {options.get("grad_tolerance") for _, options in calls} == {expected and 0.01}
+
+
+def test_a_patched_model_leaves_rows_out_and_keeps_its_loss():
+    model, results = tiny.model(), []
+    for tolerance in (np.float32(0.9), None):
+        with patched(model, grad_tolerance=tolerance):
+            results.append(step(model, **tiny.batch(32)))
+    assert results[0][0].loss == results[1][0].loss
+    assert (
+        0.01
+        < torch.dist(*(gradients["lm_head.weight"] for _, gradients in results))
+        / results[1][1]["lm_head.weight"].norm()
+        < 1.5
+    )
+
+
+@pytest.mark.parametrize("value", [0, 1, "0.003"])
+def test_a_bad_tolerance_is_refused_by_the_patch(value):
+    with pytest.raises((TypeError, ValueError), match="grad_tolerance"):
+        patched(tiny.model(), grad_tolerance=value)
 
 
 def test_older_kernels_are_refused_before_the_first_step(tmp_path):

@@ -1,6 +1,7 @@
 """Parameters that TRL has added to its functions, and those that its next release may add."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import tiny
 import trl_runs
 from harness import DEVICE, FP32, head, logits, pair
 from loss_head_adapters import FallbackWarning, LoadError, patch_trl
+from loss_head_adapters._trl import unknown_head
 from next_release import WHY, add_parameter
 from trl_functions import distillation, utils
 from trl_runs import CE, JSD, LOGPROBS, serving, train
@@ -141,10 +143,12 @@ def test_a_default_that_trl_has_changed_holds(monkeypatch):
     torch.testing.assert_close(logprobs.double(), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_new_parameter_without_a_default_is_refused(monkeypatch):
+def test_a_new_parameter_without_a_default_leaves_that_head_to_trl(monkeypatch):
     add_parameter(monkeypatch, utils, "_ChunkedLogProbFunction", before="temperature", default=inspect.Parameter.empty)
-    with pytest.raises(LoadError, match=rf"_ChunkedLogProbFunction takes \(.*{next_release.NAME}"):
-        patch_trl(warm_up=False)
+    theirs = utils._ChunkedLogProbFunction
+    with patch_trl(warm_up=False):
+        assert utils._ChunkedLogProbFunction is theirs
+        assert re.search(rf"_ChunkedLogProbFunction takes \(.*{next_release.NAME}", unknown_head())
 
 
 def test_a_new_parameter_never_drops_an_adapter(monkeypatch, tmp_path):

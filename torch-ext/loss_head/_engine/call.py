@@ -85,7 +85,7 @@ class Call:
         self.head = self.head._replace(transform=self.tempered(self.options.transform))
 
     def as_listed(self) -> Call:
-        """Returns this call with its tokens in their first order, so that no sum of scores depends on what has moved."""
+        """Returns this call with its tokens in their first order, so that moving them changes no sum's bits."""
         if not self._swaps:
             return self
         order = torch.arange(self.tokens.total, device=self.token_stats.device)

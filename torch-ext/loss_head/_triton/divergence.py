@@ -47,26 +47,25 @@ from .numerics import (
     to_unscaled_logits,
 )
 from .projection import Projection, store_part
-from .strided import Rows, rows_of
+from .strided import rows_of
 from .tiles import constant, rows_per_program
 from .totals import add, beside_top, empty, load_totals, merge, rebase, summarise
 
 _COLS, _WARPS = 1024, 8
 _TILES = tl.constexpr(256)
+# Triton 3.6 cannot compare a tuple with None if it holds None, so the kernel always gets this record.
+_NO_MIXTURE = Mixture._make([None] * len(Mixture._fields))
 _VISIBLE_IN_BF16 = tl.constexpr(2.0**-10)
 
 
-class _Given(NamedTuple):
-    """Raw logits that the caller has made."""
-
-    rows: Rows
-    positions: Tensor
-    columns: int
-
-
 class _Projected(NamedTuple):
-    unscaled_logits: Tensor | None  # [rows, pitch]
-    given: _Given | None
+    base: Tensor  # These are the unscaled logits that a projection has stored, or raw ones of the caller's.
+    # Only the caller's logits have `starts`, and their fields address them as those of `Rows` do. Triton 3.6
+    # loses a constant that lies in a nested record.
+    starts: Tensor | None
+    step: int
+    unit: tl.constexpr
+    columns: int
     parts: Tensor
     part_pitch: int
     pitch: int
@@ -153,11 +152,7 @@ def _softmax(model: tl.tuple, numbers: tl.tensor, pitch: tl.tensor) -> tl.tuple:
     mass, moment, tail = row_sums(totals[1])[:, None], row_sums(totals[2])[:, None], row_sums(totals[3])[:, None]
     # Triton 3.6 fails while trying to compute these again in each sweep's layout, unless it cannot see their source.
     top, top_prob, rest = opaque(top), opaque(1.0 / mass), opaque(beside_top(mass, tail))
-    if model.given is None:
-        starts = model.unscaled_logits + numbers * pitch
-    else:
-        logits = model.given.rows
-        starts = logits.base + tl.load(logits.starts + tl.load(model.given.positions + numbers)) * logits.unit
+    starts = model.base + (numbers * pitch if model.starts is None else tl.load(model.starts + numbers) * model.unit)
     return _Softmax(starts, top, logit_factor, top_prob, rest, moment)
 
 
@@ -168,11 +163,11 @@ def _sweep_step(sweep: tl.tuple, teacher_rows: tl.tuple, columns: tl.tensor, KIN
     # The projection has written -inf into the padding.
     inside = scored & (columns < pitch)
     unscaled_logits = tl.load(student.unscaled_logits + columns, inside, NEG_INF)
-    if teacher_rows.given is None:
+    if teacher_rows.starts is None:
         teacher_logits = tl.load(teacher.unscaled_logits + columns, inside, NEG_INF)
     else:
-        inside = scored & (columns < teacher_rows.given.columns)
-        raw = tl.load(teacher.unscaled_logits + columns.to(tl.int64) * teacher_rows.given.rows.step, inside, 0.0)
+        inside = scored & (columns < teacher_rows.columns)
+        raw = tl.load(teacher.unscaled_logits + columns.to(tl.int64) * teacher_rows.step, inside, 0.0)
         teacher_logits = to_unscaled_logits(raw.to(tl.float32), teacher_rows.transform.tanh_scale)
         teacher_logits = tl.where(inside, teacher_logits, NEG_INF)
     own = (unscaled_logits - student.top) * student.logit_factor
@@ -195,7 +190,7 @@ def _gradient(step: tl.tuple, centre: tl.tuple, mixture: tl.tuple, rows: tl.tupl
         # Where p is near 1, `w - p * Σw` would cancel. That column gets `w * (1 - p) - p * trailing` instead, in which
         # `trailing` is the sum of w over the other columns.
         w = tl.where(p > 0.75, w * others_prob - p * trailing, tl.fma(p, -total, w))
-    if mixture is not None:
+    if mixture.divergence is not None:
         numbers, target, below, above = rows
         weight = tl.load(mixture.divergence + numbers)
         w = tl.where(weight == 0, 0.0, w * weight)
@@ -251,7 +246,7 @@ def divergence_kernel(
     # Forward KL's Σw is only a rounding error, which a bf16 gradient seldom shows. So the first sweep writes that one.
     FP16: tl.constexpr = False if gradient is None else gradient.dtype.element_ty == tl.float16
     BF16: tl.constexpr = False if gradient is None else gradient.dtype.element_ty == tl.bfloat16
-    VARIATION: tl.constexpr = False if mixture is None else mixture.total_variation is not None
+    VARIATION: tl.constexpr = mixture.total_variation is not None
     AT_ONCE: tl.constexpr = BF16 and KIND == FORWARD_KL and sums is None and not VARIATION
     if gradient is not None:
         out = (gradient + numbers * pitch, exists)
@@ -320,7 +315,7 @@ def divergence_kernel(
         tl.store(token_stats + ENTROPY * stats_pitch, tl.where(divergence == divergence, entropy, divergence), scored)
         if VARIATION:
             tl.store(token_stats + TOTAL_VARIATION * stats_pitch, variation, scored)
-        scale = unit * tempered(factor, student_rows.transform, numbers, None) if mixture is None else unit
+        scale = unit * tempered(factor, student_rows.transform, numbers, None) if mixture.divergence is None else unit
         tl.store(token_stats + ROW_SCALE * stats_pitch, scale, scored)
 
 
@@ -328,8 +323,9 @@ def _projected(model: UnscaledLogits) -> _Projected:
     values, parts, wanted, transform, positions, columns = model
     totals = parts, parts.stride(0), parts.stride(1), len(parts), transform, constant(wanted.value)
     if positions is None:
-        return _Projected(values, None, *totals)
-    return _Projected(None, _Given(rows_of(values), positions, columns), *totals)
+        return _Projected(values, None, 1, constant(1), 0, *totals)
+    _, starts, step, unit = rows_of(values)
+    return _Projected(values, starts[positions], step, unit, columns, *totals)
 
 
 def _with_pitch(values: Tensor | None) -> tuple[Any, int]:
@@ -351,7 +347,7 @@ def score_divergence(
     launch(
         divergence_kernel,
         math.ceil(rows / height),
-        *(_projected(student), _projected(teacher), mixture, gradient, pitch),
+        *(_projected(student), _projected(teacher), mixture or _NO_MIXTURE, gradient, pitch),
         *_with_pitch(token_stats),
         *_with_pitch(sums),
         *(block.targets, block.device_count, rows, block.first_row, (1 - beta, beta)),
