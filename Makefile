@@ -15,12 +15,12 @@ TITAN := $(VENV)-torchtitan
 TITAN_0_3 := $(abspath $(TITAN))/torchtitan-0.3
 installed = $(VENV)/installed-$(1)
 
-.PHONY: demo distil sft grpo sampling megatron verl torchtitan test test-models test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-start bench-reads bench-training bench-overlap bench-megatron build
+.PHONY: demo distil draft sft grpo sampling megatron verl torchtitan test test-models test-megatron test-verl test-torchtitan lint lint-publishing bench bench-sweep chart bench-steps bench-start bench-reads bench-training bench-overlap bench-megatron build
 
 demo: $(call installed,demo)
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
-distil sft grpo sampling: $(call installed,demo)
+distil draft sft grpo sampling: $(call installed,demo)
 	$(BIN)/python examples/$@.py $(ARGS)
 
 # The three Megatron targets need Python 3.12.
@@ -88,6 +88,7 @@ bench-overlap: $(call installed,bench)
 
 chart: $(call installed,bench)
 	$(BIN)/python benchmarks/chart.py benchmarks/figures/race.json docs/chart.svg
+	$(BIN)/python benchmarks/chart.py benchmarks/figures/steps.json docs/steps.svg
 
 bench-steps: $(call installed,bench)
 	$(BIN)/python benchmarks/steps.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Draws the README's chart, time against memory, from a file that `race.py --save` wrote. It needs no GPU."""
+"""Draws a file that `race.py --save` or `steps.py --save` wrote. It needs no GPU."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ PANELS = ("ce", "logprobs", "jsd")
 # These are the heads of smaller models, of mixed precision and of LoRA, where the work between the GEMMs shows more.
 DEFAULT_PANELS = ("ce-narrow", "ce-autocast", "logprobs-frozen-narrow")
 _COLUMNS = 3
+_STEP_PANELS = {"gib": "peak memory, GiB", "ms": "time, ms"}
 # By the start of a contestant's name: its colour and marker.
 STYLES = {
     "loss-head": ("#d55e00", "*"),
@@ -41,6 +42,27 @@ def _draw_job(axes: Any, job: jobs.Job, entries: list[results.Entry]) -> None:
 
 
 def draw(saved: dict[str, Any], out: Path) -> None:
+    figure = (_steps_figure if any("stock_ms" in row for row in saved["rows"]) else _race_figure)(saved)
+    with matplotlib.rc_context({"svg.hashsalt": "loss-head", "svg.fonttype": "none"}):
+        figure.savefig(out, metadata={"Date": None} if out.suffix == ".svg" else None)
+
+
+def _steps_figure(saved: dict[str, Any]) -> Figure:
+    steps = [results.Step(**row) for row in saved["rows"]]
+    figure, places = Figure(figsize=(10, 1.1 + 0.5 * len(steps)), layout="constrained"), range(len(steps))
+    for axes, (unit, title) in zip(figure.subplots(1, 2, sharey=True), _STEP_PANELS.items()):
+        for side, shift, colour in (("stock", -0.2, "#999999"), ("patched", 0.2, STYLES["loss-head"][0])):
+            sizes, label = [getattr(step, f"{side}_{unit}") for step in steps], side.replace("patched", "loss-head")
+            axes.bar_label(axes.barh([y + shift for y in places], sizes, 0.4, color=colour, label=label), fmt=" %.0f")
+        axes.set(title=title, yticks=places, yticklabels=[step.title for step in steps], xticks=[])
+        axes.set_ylim(len(steps) - 0.5, -0.5)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    title = f"One training step of a Qwen3-0.6B-shaped model. {saved['card']}"
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False, title=title)
+    return figure
+
+
+def _race_figure(saved: dict[str, Any]) -> Figure:
     entries = [results.Entry(**row) for row in saved["rows"]]
     if not (shown := [name for name in (*PANELS, *DEFAULT_PANELS) if any(entry.job == name for entry in entries)]):
         raise ValueError(f"the results have none of the jobs {', '.join((*PANELS, *DEFAULT_PANELS))}")
@@ -57,8 +79,7 @@ def draw(saved: dict[str, Any], out: Path) -> None:
     figure.legend(
         keys, list(STYLES), loc="outside lower center", ncols=len(keys), frameon=False, title=title, title_fontsize=9
     )
-    with matplotlib.rc_context({"svg.hashsalt": "loss-head", "svg.fonttype": "none"}):
-        figure.savefig(out, metadata={"Date": None} if out.suffix == ".svg" else None)
+    return figure
 
 
 def main() -> None:

@@ -40,6 +40,17 @@ class Point(NamedTuple):
     allowed_gib: float
 
 
+class Step(NamedTuple):
+    """One job's whole step, stock and patched."""
+
+    job: str
+    title: str
+    stock_ms: float
+    patched_ms: float
+    stock_gib: float
+    patched_gib: float
+
+
 def setting(peers: Sequence[str] = ("trl", "liger-kernel", "unsloth-zoo", "verl", "fla-core")) -> dict[str, Any]:
     versions = {}
     for package in ("torch", "triton", *peers):
@@ -52,7 +63,7 @@ def describe(saved: dict[str, Any]) -> str:
     return ", ".join([saved["card"], *(f"{package} {version}" for package, version in saved["versions"].items())])
 
 
-def save(path: Path, rows: Sequence[Entry | Point]) -> None:
+def save(path: Path, rows: Sequence[Entry | Point | Step]) -> None:
     """One row on each line, so that a diff shows which figures moved."""
     rounded = (
         {key: float(f"{x:.4g}") if isinstance(x, float) else x for key, x in row._asdict().items()} for row in rows

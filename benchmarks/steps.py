@@ -22,6 +22,7 @@ import transformers
 import trl
 
 import command_line
+import results
 from loss_head_adapters import Patch, patch_transformers, patch_trl
 
 _WORDS = 1000
@@ -30,6 +31,7 @@ _SHAPE = {"vocab_size": 151936, "intermediate_size": 3072, "head_dim": 128}
 
 
 class Job(NamedTuple):
+    title: str
     trainer: str
     dtype: torch.dtype = torch.bfloat16  # of the weights. Autocast is on.
     checkpointing: bool = True
@@ -38,16 +40,16 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "sft": Job("SFT", checkpointing=False),
-    "sft-offloaded": Job("SFT", offloading=True),
-    "sft-fp32": Job("SFT", torch.float32),
-    "dpo-lora": Job("DPO"),
-    "grpo": Job("GRPO"),
-    "distillation": Job("Distillation"),
-    "gkd": Job("GKD"),
-    "trainer": Job("plain", checkpointing=False),
-    "loop": Job("loop", checkpointing=False),
-    "trainer-lora-head": Job("plain", lora_targets=("q_proj", "v_proj", "lm_head")),
+    "sft": Job("TRL's SFT", "SFT", checkpointing=False),
+    "sft-offloaded": Job("TRL's SFT, offloaded", "SFT", offloading=True),
+    "sft-fp32": Job("TRL's SFT in FP32", "SFT", torch.float32),
+    "dpo-lora": Job("TRL's DPO with LoRA", "DPO"),
+    "grpo": Job("TRL's GRPO", "GRPO"),
+    "distillation": Job("TRL's distillation", "Distillation"),
+    "gkd": Job("TRL's GKD", "GKD"),
+    "trainer": Job("transformers' Trainer", "plain", checkpointing=False),
+    "loop": Job("a plain loop", "loop", checkpointing=False),
+    "trainer-lora-head": Job("Trainer with LoRA", "plain", lora_targets=("q_proj", "v_proj", "lm_head")),
 }
 
 
@@ -169,7 +171,7 @@ def patch_for(job: Job, trainer: Any, **settings: Any) -> Patch:
     return patch_transformers(trainer.model, **settings) if job.trainer == "plain" else patch_trl(**settings)
 
 
-def measure(name: str, options: argparse.Namespace) -> str:
+def measure(name: str, options: argparse.Namespace) -> results.Step:
     job, settings = JOBS[name], {"warm_up": False, "strict": True, "memory_budget": options.memory_budget}
     with tempfile.TemporaryDirectory() as folder:
         if job.trainer == "loop":
@@ -183,7 +185,10 @@ def measure(name: str, options: argparse.Namespace) -> str:
     (stock, stock_peaks), (ours, our_peaks) = (zip(*turns.steps[patched]) for patched in (False, True))
     times = (f"{statistics.median(s) * 1e3:.1f} ({min(s) * 1e3:.0f} to {max(s) * 1e3:.0f})" for s in (stock, ours))
     cells = [name, *times, f"{statistics.median(ours) / statistics.median(stock):.3f}"]
-    return " | ".join(["", *cells, *(f"{max(peaks) / 2**30:.2f}" for peaks in (stock_peaks, our_peaks)), ""]).strip()
+    gib = [max(peaks) / 2**30 for peaks in (stock_peaks, our_peaks)]
+    print("|", " | ".join([*cells, *(f"{size:.2f}" for size in gib)]), "|", flush=True)
+    title = job.title.replace("TRL's", f"TRL {trl.__version__.rpartition('.')[0]}'s")
+    return results.Step(name, title, statistics.median(stock) * 1e3, statistics.median(ours) * 1e3, *gib)
 
 
 def main() -> None:
@@ -195,6 +200,9 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=28)
     parser.add_argument("--width", type=int, default=1024, help="the hidden size")
     parser.add_argument("--memory-budget", type=float, help="bytes, or inf")
+    parser.add_argument(
+        "--save", type=command_line.output_file, help="a JSON file for the results, which chart.py draws"
+    )
     options = parser.parse_args()
     if min(options.steps, options.layers, options.width, options.batch_size // 2, options.length // 8) < 1:
         parser.error("--steps, --layers and --width must be at least 1, --batch-size 2 and --length 8")
@@ -204,8 +212,11 @@ def main() -> None:
     versions = ", ".join(f"{module.__name__} {module.__version__}" for module in (torch, transformers, trl))
     print(f"{torch.cuda.get_device_name()}, {versions}")
     print("| job | stock, ms | patched, ms | ratio | stock, GiB | patched, GiB |\n" + "| --- " * 6 + "|")
+    rows = []
     for name in options.jobs:
-        print(measure(name, options), flush=True)
+        rows.append(measure(name, options))
+        if options.save:
+            results.save(options.save, rows)
         gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()

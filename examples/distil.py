@@ -1,39 +1,15 @@
-"""Distils one pretrained language model into another of the same vocabulary, through `linear_jsd`."""
+"""Distils one pretrained language model into another of the same vocabulary, through `divergence`."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import loss_head
 import setting
-
-
-def divergence_from(teacher: Any, vocab_size: int, **options: Any) -> Callable[[Any, Tensor], loss_head.Divergence]:
-    teacher_head = teacher.get_output_embeddings()
-    teacher_weight = teacher_head.weight.detach().bfloat16()  # Autocast would copy it in every call.
-
-    def divergence(student: Any, ids: Tensor) -> loss_head.Divergence:
-        head, hidden = student.get_output_embeddings(), student.base_model(ids).last_hidden_state
-        with torch.no_grad():
-            teacher_hidden = teacher.base_model(ids).last_hidden_state
-        with torch.autocast(ids.device.type, torch.bfloat16):
-            return loss_head.linear_jsd(
-                hidden,
-                head.weight,
-                teacher_hidden,
-                teacher_weight,
-                bias=head.bias,
-                teacher_bias=teacher_head.bias,
-                vocab_size=vocab_size,
-                **options,
-            )
-
-    return divergence
+from loss_head_adapters import divergence
 
 
 def main() -> None:
@@ -50,27 +26,31 @@ def main() -> None:
         parser.error(f"--temperature must be between 0.01 and 100, got {arguments.temperature}")
 
     device, text = setting.choose_device(), setting.read_text(arguments.text)
-    student, tokenizer = setting.load_model("--student", arguments.student, arguments.length, device)
-    teacher, teacher_tokenizer = setting.load_model("--teacher", arguments.teacher, arguments.length, device)
+    student, tokenizer = setting.load_pretrained("--student", arguments.student, arguments.length, device)
+    teacher, teacher_tokenizer = setting.load_pretrained("--teacher", arguments.teacher, arguments.length, device)
     if tokenizer.get_vocab() != teacher_tokenizer.get_vocab():
         setting.fail(f"{arguments.student} and {arguments.teacher} have different vocabularies")
     shape = arguments.steps + 1, arguments.batch_size, arguments.length
     *batches, held_out = setting.make_batches(text, tokenizer, shape, device)
-    divergence = divergence_from(teacher, len(tokenizer), beta=arguments.beta, temperature=arguments.temperature)
+    options = {"beta": arguments.beta, "temperature": arguments.temperature}
+
+    def distance(ids: Tensor) -> Any:
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"):
+            return divergence(student, teacher, {"input_ids": ids}, vocab_size=len(tokenizer), **options)
 
     print(f"{arguments.teacher} teaches {arguments.student} on {setting.describe(device)}, beta {arguments.beta}.\n")
     with torch.no_grad():
-        before = divergence(student, held_out).loss
+        before = distance(held_out).loss
     optimizer = torch.optim.AdamW(student.parameters(), lr=2e-5)
     print(f"step{'divergence':>12}{'entropy':>9}")
     for step, batch in enumerate(batches, start=1):
-        result = divergence(student, batch)
+        result = distance(batch)
         result.loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         print(f"{step:4}{result.loss:12.4f}{result.entropy:9.4f}", flush=True)
     with torch.no_grad():
-        after = divergence(student, held_out).loss
+        after = distance(held_out).loss
     print(f"\nOn a held-out batch the divergence went from {before:.4f} to {after:.4f}.")
 
 

@@ -1,4 +1,4 @@
-"""`loss-head compare`, on real programs in processes of their own."""
+"""`loss-head compare` and the commands of a guide, on real programs in processes of their own."""
 
 import json
 import signal
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from guides import blocks
 from processes import HANG_SECONDS, environment
 
 COMPARE = [sys.executable, "-m", "loss_head_adapters", "compare"]
@@ -126,3 +127,14 @@ def test_an_interruption_leaves_no_process(tmp_path):
         process.send_signal(signal.SIGTERM)
         assert process.wait(HANG_SECONDS) == 128 + signal.SIGTERM
     assert not is_running((tmp_path / "pids").read_text().strip())
+
+
+def test_the_guide_for_a_cluster_with_no_network(tmp_path):
+    (tmp_path / "train.py").write_text(LOOP.format(edit="", after=""))
+    (script,) = [block for block in blocks("sh", "offline") if "snapshot" in block]
+    prelude = 'loss-head() { "$PYTHON" -m loss_head_adapters "$@"; }\n'
+    command = ["bash", "-ec", prelude + script.replace("-- python", '-- "$PYTHON"')]
+    variables = environment(tmp_path, PYTHON=sys.executable, TRITON_INTERPRET=None)
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=HANG_SECONDS)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "loss-head: served 18 with patch_head" in done.stderr

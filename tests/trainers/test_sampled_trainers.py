@@ -55,12 +55,8 @@ def test_a_patched_model_leaves_rows_out_and_keeps_its_loss():
         with patched(model, grad_tolerance=tolerance):
             results.append(step(model, **tiny.batch(32)))
     assert results[0][0].loss == results[1][0].loss
-    assert (
-        0.01
-        < torch.dist(*(gradients["lm_head.weight"] for _, gradients in results))
-        / results[1][1]["lm_head.weight"].norm()
-        < 1.5
-    )
+    sampled, exact = (gradients["lm_head.weight"] for _, gradients in results)
+    assert 0.01 < torch.dist(sampled, exact) / exact.norm() < 0.9
 
 
 @pytest.mark.parametrize("value", [0, 1, "0.003"])

@@ -97,7 +97,7 @@ def divergence(student: nn.Module, teacher: nn.Module, batch: Mapping[str, Any],
 
 def _logits_of(model: nn.Module, batch: Mapping[str, Any], labels: Tensor) -> Any:
     inner, inputs = checked_language_model(model), {name: value for name, value in batch.items() if name != "labels"}
-    if "use_cache" in _parameters(inner.forward):
+    if "use_cache" in _parameters(type(inner).forward):
         inputs.setdefault("use_cache", False)
     outputs = model(**inputs)
     return _before_each(labels, outputs["logits"] if isinstance(outputs, Mapping) else outputs[0], model, inner)
