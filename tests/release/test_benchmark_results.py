@@ -44,6 +44,10 @@ def test_the_readme_and_the_chart_show_the_committed_results(tmp_path):
     chart.draw(saved, tmp_path / "chart.svg")
     for drawing in (tmp_path / "chart.svg", ROOT / "docs/chart.svg"):
         assert results.describe(saved) in drawing.read_text()
+    steps = results.load(ROOT / "benchmarks/figures/steps.json")
+    chart.draw(steps, tmp_path / "steps.svg")
+    for drawing in (tmp_path / "steps.svg", ROOT / "docs/steps.svg"):
+        assert all(f" {row['stock_gib']:.0f}</text>" in drawing.read_text() for row in steps["rows"])
     readme = (ROOT / "README.md").read_text()
     for job in chart.PANELS:
         times = [
