@@ -66,9 +66,8 @@ def compare(folder, *options, edit="", after="", code=None, launcher=()):
     return done, json.loads(done.stdout.splitlines()[-1]) if done.stdout else None
 
 
-@pytest.mark.parametrize("options", [(), ("--fast",)])
-def test_a_plain_loop_agrees(tmp_path, options):
-    done, result = compare(tmp_path, *options)
+def test_a_plain_loop_agrees(tmp_path):
+    done, result = compare(tmp_path)
     assert (done.returncode, result["agree"]) == (0, True), done.stdout + done.stderr
     stock, patched = result["stock"], result["patched"]
     assert (patched["served"], patched["declined"]) == (6, {})
@@ -93,14 +92,12 @@ def test_two_ranks_stop_where_one_of_them_would_save(tmp_path):
     [
         ("loss = loss * (1 if type(logits) is torch.Tensor else 1.005)", False, "loss-head changes this program"),
         ("loss = loss * len(open('pids').readlines())", False, "does not repeat itself"),
-        ("loss = logits.square().mean()", True, "head was not served"),
+        ("loss = loss * float('nan')", False, "No stock step has a finite loss"),
+        ("loss = loss + logits.square().mean()", True, "head was not served in the last step"),
     ],
 )
 def test_each_other_verdict_fails(tmp_path, edit, agrees, message):
-    code = LOOP.format(edit=edit, after="")
-    if agrees:
-        code = code.replace("loss = nn.functional", "# ")
-    done, result = compare(tmp_path, code=code)
+    done, result = compare(tmp_path, edit=edit)
     assert (done.returncode, result["agree"]) == (1, agrees)
     assert message in done.stdout
 
@@ -117,6 +114,39 @@ def test_a_program_that_does_not_train(tmp_path, code, messages):
     assert done.returncode == 1
     assert all(message in done.stderr for message in messages)
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ("", "torch.save(model.state_dict(), open('old', 'wb'))", "after step 1, before the program saved old"),
+        ("torch.save(model.state_dict(), 'old')", "", "about to save old, and had taken no optimizer step"),
+    ],
+)
+def test_a_file_of_the_users_is_kept(tmp_path, before, after, message):
+    (tmp_path / "old").write_text("weights")
+    done, _ = compare(tmp_path, code=LOOP.format(edit="", after=after).replace("for step", f"{before}\nfor step"))
+    assert message in done.stdout + done.stderr
+    assert (tmp_path / "old").read_text() == "weights"
+
+
+def test_a_closure_and_an_evaluation_under_sampled_gradients(tmp_path):
+    code = (
+        LOOP.partition("for step")[0]
+        + """
+def loss():
+    ids = torch.randint(300, (4, 9), device=device)
+    return nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+for step in range(9):
+    with torch.no_grad():
+        loss().item()
+    optimizer.step(lambda: (optimizer.zero_grad(), loss().backward()))
+"""
+    )
+    done, result = compare(tmp_path, "--fast", code=code)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert min(result["stock"]["grad_norms"]) > 0.1
+    assert result["patched"]["losses"] == pytest.approx(result["stock"]["losses"], rel=1e-4)
 
 
 def test_an_interruption_leaves_no_process(tmp_path):

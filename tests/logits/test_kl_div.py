@@ -48,6 +48,9 @@ DECLINED = {
     "masked terms": lambda z, t, y: (kl(z, t, reduction="none") * (y > 9)[..., None]).sum(),
     "a sum over tokens": lambda z, t, y: kl(z, t, reduction="none").sum(1),
     "a view of the terms": lambda z, t, y: kl(z, t, reduction="none")[1:, :, :7].sum(-1),
+    "terms that are transposed in place": lambda z, t, y: (
+        kl(z[:, :4], t[:, :4], reduction="none").transpose_(0, 1).sum(-1)
+    ),
     "a write to the terms": written,
     "a write to a side": lambda z, t, y: edited_before_the_sum(z.detach(), t, y),
     "logits as the input": lambda z, t, y: functional.kl_div(z, t.softmax(-1), reduction="sum"),

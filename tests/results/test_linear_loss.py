@@ -1,5 +1,6 @@
 """`linear_loss`: a caller's own loss inside the loop over chunks."""
 
+import numpy
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -161,3 +162,63 @@ def test_a_loss_that_ignores_the_scores_gives_zeros(backend):
 def test_bad_input(arguments, options, error, message):
     with pytest.raises(error, match=message):
         run(head(TOKENS), *arguments, **options)
+
+
+@pytest.mark.parametrize("size", [None, ONE_CHUNK])
+def test_a_loss_may_edit_its_arguments_and_hook_them(size):
+    inputs, weights, seen = head(TOKENS), randn(TOKENS), []
+
+    def loss_fn(scores, weights):
+        scores.logprobs.register_hook(lambda grad: seen.append(len(grad)))
+        return scores.logprobs.mul_(2) * weights.clamp_(-1, 1)
+
+    result = run(inputs, loss_fn, weights.clone(), memory_budget=size)
+    upstream = {"loss": tensor(1.0)}
+    exact, expected = expect(LOSS, inputs, upstream, loss_fn=weighted, data=[2 * weights.clamp(-1, 1)])
+    assert_gradients(gradients(result, upstream, inputs), expected, inputs)
+    torch.testing.assert_close(result.per_token.logprobs, exact.per_token.logprobs.float(), atol=1e-4, rtol=1e-4)
+    assert sum(seen) == TOKENS
+
+
+def test_a_compiled_loss_a_default_device_and_a_numpy_flag(backend, gemms):
+    torch.compiler.reset()
+    inputs, loss_fn = head(TOKENS), lambda scores, weights, flag: (scores.logprobs / 9).exp().square() * weights
+    compiled = torch.compile(lambda logprobs, weights: (logprobs / 9).exp().square() * weights, backend="aot_eager")
+    data, upstream = [randn(TOKENS), numpy.True_], {"loss": tensor(1.0)}
+    with torch.device(DEVICE):
+        result = run(inputs, lambda scores, weights, _: compiled(scores.logprobs, weights), *data, backend=backend)
+    expected = expect(LOSS, inputs, upstream, loss_fn=loss_fn, data=data)[1]
+    assert_gradients(gradients(result, upstream, inputs), expected, inputs)
+    assert gemms(inputs) == pytest.approx(3)
+
+
+@pytest.mark.parametrize(("weight", "scale"), [(1e-8, 2.0**16), (0.5, 1.0)])
+def test_a_loss_with_fp16_ops_of_its_own(weight, scale):
+    inputs, weights = head(TOKENS, dtype=FP32), torch.full((TOKENS, 1), 0.01, device=DEVICE)
+    with torch.autocast(DEVICE.type, FP16):
+        result = run(inputs, lambda scores, w: (scores.logprobs[None] @ w).float() * (100 * weight), weights)
+    upstream = {"loss": tensor(scale)}
+    expected = expect(LOSS, inputs, upstream, loss_fn=weighted, data=[weight])[1]
+    assert_gradients(gradients(result, upstream, inputs), expected, inputs, 2e-2)
+
+
+def test_only_the_data_learns():
+    inputs, weights = head(TOKENS) | {"labels": None}, randn(TOKENS).requires_grad_()
+    result = run(inputs, lambda scores, weights: scores.mean_logits * weights, weights, outputs=["mean_logits"])
+    result.loss.backward()
+    assert same_bits(weights.grad, result.per_token.mean_logits)
+
+
+@pytest.mark.parametrize("name", ["logprobs", "entropy"])
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_term_that_the_loss_does_not_return_cannot_lose_its_gradient(name, learns):
+    kept, weights = [], randn(TOKENS).requires_grad_(learns)
+    loss = run(head(TOKENS), lambda s, w: kept.append(getattr(s, name).sum()) or s.logprobs * w, weights).loss
+    with pytest.raises(RuntimeError, match="loss_fn did not return"):
+        (loss + sum(kept)).backward()
+
+
+def test_a_second_derivative_raises():
+    inputs = head(TOKENS)
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(run(inputs, weighted, 1.0).loss, inputs["hidden"], create_graph=True)

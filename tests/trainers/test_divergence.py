@@ -57,6 +57,18 @@ class OwnHead(torch.nn.Linear):
         return super().forward(hidden).sinh()
 
 
+def test_a_teacher_in_fp64():
+    with pytest.warns(FallbackWarning, match="stock path"):
+        check(tiny.model(), tiny.model(seed=1).double())
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_texts_of_one_token(learns):
+    with torch.set_grad_enabled(learns):
+        loss = divergence(tiny.model(), tiny.model(seed=1), tiny.batch(length=1), **OPTIONS).loss
+    assert (loss, loss.requires_grad) == (0, learns)
+
+
 def test_a_head_that_cannot_be_served():
     plain, odd = tiny.model(), tiny.model(seed=1)
     odd.lm_head.__class__ = OwnHead

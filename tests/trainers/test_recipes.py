@@ -155,11 +155,11 @@ def picked(logits, labels):
     return -functional.cross_entropy(logits.movedim(-1, 1), labels, reduction="none")
 
 
-def check_patched(built, ours, dense):
+def check_patched(built, ours, dense, served=1):
     exact = copy.deepcopy(built.eval())
     with patch_transformers(built, logits="never") as patch:
         assert_same_loss(built, ours(built), exact, dense(exact))
-    assert (patch.stats.served, patch.stats.declined) == (1, {})
+    assert (patch.stats.served, patch.stats.declined) == (served, {})
 
 
 def test_a_mixture_of_experts():
@@ -170,17 +170,18 @@ def test_a_mixture_of_experts():
         return outputs.aux_loss / 2 - (weights * picked(outputs.logits[:, :-1], ids[:, 1:])).mean()
 
     built = tiny.model("mixtral", num_local_experts=4, router_aux_loss_coef=0.5, experts_implementation="eager")
-    check_patched(built, lambda built: recipe("weighted_loss_with_experts")(built, ids, weights), dense)
+    check_patched(built, lambda built: recipe("weighted_loss_with_experts")(built, {"input_ids": ids}, weights), dense)
 
 
 def test_a_seq2seq_model():
+    """The model's own loss is one more call."""
     config = tiny.transformers.T5Config(
         vocab_size=tiny.VOCAB, d_model=32, d_ff=48, num_layers=1, decoder_start_token_id=0
     )
     built, batch = tiny.transformers.T5ForConditionalGeneration(config).to(tiny.DEVICE), tiny.batch()
     scored = (batch["labels"] != -100).sum()
     check_patched(
-        built, lambda m: recipe("seq2seq_losses")(m, *batch.values()).sum() / scored, lambda m: m(**batch).loss
+        built, lambda m: recipe("seq2seq_losses")(m, batch).sum() / scored, lambda m: m(**batch).loss, served=2
     )
 
 
@@ -191,7 +192,7 @@ def test_a_masked_model():
     accuracy = (built(ids).logits.argmax(-1) == labels).sum() / (labels != -100).sum()
 
     def ours(built):
-        loss, found = recipe("masked_loss_and_accuracy")(built, ids, labels)
+        loss, found = recipe("masked_loss_and_accuracy")(built, {"input_ids": ids}, labels)
         assert found == accuracy
         return loss
 
@@ -206,7 +207,9 @@ def test_a_value_head():
         return (picked(built(ids).logits[:, :-1], ids[:, 1:]) * values).mean()
 
     check_patched(
-        model(), lambda built: torch.mul(*recipe("logprobs_and_values")(built, value_head, ids)).mean(), dense
+        model(),
+        lambda built: torch.mul(*recipe("logprobs_and_values")(built, value_head, {"input_ids": ids})).mean(),
+        dense,
     )
 
 

@@ -240,6 +240,7 @@ class Model(nn.Module):
         super().__init__()
         self.embedding, head = nn.Embedding(50, 8), nn.Linear(8, 50)
         setattr(self, name, nn.Sequential(nn.LayerNorm(8), head) if does == "nested" else head)
+        self.value_head = nn.Linear(8, 1) if does == "critic" else None
     def forward(self, ids):
         states, head = self.embedding(ids), getattr(self, name)
         return states @ head.weight.T if does == "weight" else head(states)
@@ -266,6 +267,7 @@ UNNAMED = "served 0; no model has a head named lm_head. Name the head's attribut
         ("--strict --head model.output.1", "output nested", 0, "served 2 with patch_head"),
         ("", "output trains", 0, UNNAMED),
         ("--strict", "output scores", 1, UNNAMED + FAILS),
+        ("--strict", "output critic", 1, UNNAMED + FAILS),
         ("--strict", "lm_head weight", 1, f"served 0; the program trains without reading its head's output.*{FAILS}"),
         ("", "lm_head dense", 0, "served 0 with patch_head; declined 2: pow needs dense logits"),
         ("--strict", "classifier trains", 0, None),

@@ -220,7 +220,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--grad-tolerance", type=float, metavar="ERROR", help="leave confident tokens out of backward; try 0.003")
         add("--grad-samples", type=int, metavar="N", help="sample the hidden states' gradient; try 3000")
         add("--head", type=_head, metavar="NAME", help="the attribute that holds the head (default: lm_head)")
-        add("--strict", action="store_true", help="raise wherever there would be a fallback")
+        add("--strict", action="store_true", help="fail if the kernels or the model's own loss fall back")
         add("--no-warm-up", dest="warm_up", action="store_false", help="skip the check of each first call")
         add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
 
@@ -229,7 +229,13 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("--hidden-size", type=int)
     model.add_argument("--vocab-size", type=int)
     model.add_argument("--dtype", choices=_DTYPES, help="default: bfloat16")
-    model.add_argument("--functions", nargs="+", choices=FUNCTIONS, metavar="NAME", help="default: all four")
+    model.add_argument(
+        "--functions",
+        nargs="+",
+        choices=FUNCTIONS,
+        metavar="NAME",
+        help=f"any of {', '.join(FUNCTIONS)} (default: all)",
+    )
     model.add_argument(
         *("--option", "-o"),
         type=_option,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import signal
 import statistics
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,15 +33,20 @@ def compare(command: Sequence[str], options: dict[str, Any], steps: int, as_json
     require_startup_file(command)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # Exiting ends the program's processes too.
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    stock, patched = (run_steps(name, command, options, steps) for name in ("stock", "patched"))
+    run = functools.partial(run_steps, command=command, options=options, steps=steps, started=time.time())
+    stock, patched = run("stock"), run("patched")
     is_exact = patched[0].is_fp32 and not (options.get("grad_samples") or options.get("grad_tolerance"))
     allowed = _ALLOWED_IN_FP32 if is_exact else _ALLOWED_IN_16_BITS
-    gap, is_served = _largest_gap(stock, patched, allowed), any(record.served for record in patched)
+    gap, reporter = _largest_gap(stock, patched, allowed), max(patched, key=lambda record: record.served[-1])
+    *_, earlier, served = 0, *reporter.served
+    is_served = served > earlier  # A head may be served at first, and then go back to the stock path.
     if not is_served:
-        verdict = "The head was not served, so both runs were stock."
+        verdict = "The head was not served in the last step." if served else "The head was not served."
+    elif not any(math.isfinite(norm + (loss or 0)) for loss, norm in zip(stock[0].losses, stock[0].grad_norms)):
+        gap, verdict = gap._replace(size=math.inf), "No stock step has a finite loss and gradient to compare with."
     elif gap.size <= 1:
         verdict = "The runs agree, within the stock head's own rounding."
-    elif _largest_gap(stock, run_steps("second stock", command, options, steps), allowed).size > min(gap.size / 4, 1):
+    elif _largest_gap(stock, run("second stock"), allowed).size > min(gap.size / 4, 1):
         verdict = (
             f"The runs differ in {gap.place}, but so do two stock runs: the program does not repeat itself. "
             "Seed all of its randomness, and compare again."
@@ -48,12 +55,11 @@ def compare(command: Sequence[str], options: dict[str, Any], steps: int, as_json
         verdict = f"The runs differ in {gap.place}, and two stock runs agree: loss-head changes this program's results."
     summaries = {"stock": _summary(stock), "patched": _summary(patched)}
     print(_table(summaries["stock"], summaries["patched"], patched[0].device))
-    if any(record.stop == "saving" for record in stock):
-        print(f"Each run was stopped after step {len(stock[0].losses)}, where the program was about to save.")
-    reporter = max(patched, key=lambda record: record.served)
+    if stock[0].saving:
+        print(f"Each run was stopped after step {len(stock[0].losses)}, before the program saved {stock[0].saving}.")
     print(f"The patched run {reporter.summary or 'served 0'}.\n{verdict}")
     if as_json:
-        summaries["patched"] |= {"served": reporter.served, "declined": reporter.declined}
+        summaries["patched"] |= {"served": served, "declined": reporter.declined}
         result = json.dumps({"agree": gap.size <= 1, **summaries})
         print(json.dumps(json.loads(result, parse_constant=lambda _: None)))  # JSON has no NaN.
     return 0 if is_served and gap.size <= 1 else 1
@@ -93,7 +99,7 @@ def _summary(records: list[Record]) -> dict[str, Any]:
 def _table(stock: dict[str, Any], patched: dict[str, Any], device: str) -> str:
     lines = [f"{'':12}{'loss':>24}{'gradient norm':>24}", f"{'step':12}" + f"{'stock':>12}{'patched':>12}" * 2]
     columns = stock["losses"], patched["losses"], stock["grad_norms"], patched["grad_norms"]
-    lines += [f"{step:<12}" + "".join(f"{x:12.6g}" for x in row) for step, row in enumerate(zip(*columns), 1)]
+    lines += [f"{step:<12}" + "".join(f" {x:11.6g}" for x in row) for step, row in enumerate(zip(*columns), 1)]
     lines += ["", f"{'':12}{'stock':>12}{'patched':>12}    on {device}"]
     lines.append("step time   " + "".join(f"{1000 * run['step_seconds']:9.1f} ms" for run in (stock, patched)))
     lines.append("peak memory " + "".join(f"{run['peak_bytes'] / 2**30:8.2f} GiB" for run in (stock, patched)))

@@ -24,10 +24,10 @@ _QUIET_SECONDS = 30.0
 _SHOWN_LINES = 30
 
 
-def run_steps(name: str, command: Sequence[str], options: dict[str, Any], steps: int) -> list[Record]:
-    """Returns the record of each process that has trained, in the order of their ranks."""
+def run_steps(name: str, command: Sequence[str], options: dict[str, Any], steps: int, started: float) -> list[Record]:
+    """Returns the record of each process that has trained, by rank. No file from before `started` is replaced."""
     with tempfile.TemporaryDirectory(prefix="loss-head-") as folder, tempfile.TemporaryFile() as output:
-        settings = json.dumps(Settings(folder, steps, name == "patched", os.getpid()))
+        settings = json.dumps(Settings(folder, steps, name == "patched", os.getpid(), started))
         variables = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **environment(options), VARIABLE: settings}
         _say(f"{name} run: starting")
         try:
@@ -45,6 +45,10 @@ def run_steps(name: str, command: Sequence[str], options: dict[str, Any], steps:
             status, records = _follow(name, process, Path(folder), steps)
         finally:
             _kill(process, f"{VARIABLE}={settings}")
+        saving = next((record.saving for record in records if record.saving), None)
+        records = [record._replace(saving=saving) for record in records if record.losses]
+        if saving and not records:
+            raise LoadError(f"the program was about to save {saving}, and had taken no optimizer step to compare")
         if status or not records:
             output.seek(0)
             lines = output.read().decode(errors="replace").splitlines()[-_SHOWN_LINES:]
@@ -68,14 +72,14 @@ def _follow(name: str, process: subprocess.Popen[bytes], folder: Path, steps: in
         status, now = process.poll(), time.monotonic()
         paths = sorted(folder.glob("*.json"), key=lambda path: int(path.stem))
         records = sorted((Record(*json.loads(path.read_text())) for path in paths), key=lambda record: record.rank)
-        done = len(records[0].losses) if records else 0
+        done = max((len(record.losses) for record in records), default=0)
         if done > shown or now - spoke_at > _QUIET_SECONDS:
             _say(f"{name} run: {done} of {steps} steps after {now - started:.0f} s")
             shown, spoke_at = done, now
-        if any(record.stop for record in records):
+        if any(record.is_stopped for record in records):
             stopped_at = stopped_at or now
             # A rank that has yet to write its first record gets a second to do so.
-            if now - stopped_at > (1.0 if all(record.stop for record in records) else _GRACE_SECONDS):
+            if now - stopped_at > (1.0 if all(record.is_stopped for record in records) else _GRACE_SECONDS):
                 return None, records
         elif status is not None:
             return status, records

@@ -5,6 +5,7 @@ Arguments move to the head's device, and results to the device of the logits.
 
 from __future__ import annotations
 
+import numbers
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._common.operands import transform_fault
+from .._common.operands import DTYPES, transform_fault
 from .form import LOGITS, Rows, Transform
 from .graph import is_checkpointed
 from .pending import scores_of
@@ -59,7 +60,9 @@ def linear_function(name: str, logits: Any, labels: Any = None, *, teacher: Any 
     # The kernels add to `weight_grad` in place, so a copy of it would lose the gradient.
     options = {key: value if key == "weight_grad" else _moved(value, device) for key, value in options.items()}
     if transform.temperature is not None:
-        options["temperature"] = rows.of(transform.temperature).to(device) * options.get("temperature", 1.0)
+        given = options.get("temperature", 1.0)
+        factor = float(given) if isinstance(given, numbers.Real) else given
+        options["temperature"] = rows.of(transform.temperature).to(device) * factor
     keywords = transform.keywords(operands) | options
     with call.modes._replace(grad=torch.is_grad_enabled()).restored():
         result = call.patch.run(name, operands.hidden, operands.weight, *_moved(others, device), **keywords)
@@ -77,7 +80,7 @@ def _teacher_arguments(teacher: Any, student: Tensor, options: dict[str, Any]) -
     rows = teacher._rows() if isinstance(teacher, Logits) else None
     if rows is None or rows.transform.temperature is not None:
         dense = teacher._values_for("a temperature for each token") if isinstance(teacher, Logits) else teacher
-        return (), options | {"teacher_logits": dense.detach()}
+        return (), options | {"teacher_logits": dense.detach() if dense.dtype in DTYPES else dense.detach().float()}
     with torch.no_grad():
         hidden, weight, bias, *_ = teacher._operands(rows).plus_bias(rows.transform.bias).without_low_rank()
     own = {"teacher_logit_scale": rows.transform.logit_scale, "teacher_softcap": rows.transform.softcap}

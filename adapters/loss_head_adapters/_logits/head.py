@@ -49,7 +49,7 @@ class Head:
         if not _has_rows(hidden) or (not is_training and hidden.shape[-2] == 1):
             return own(hidden)  # Generation asks for one token's logits.
         history = self._histories[is_training, forward.has_labels]
-        finish_reads(learning=False)  # An evaluation has no step that would, and they keep its operands.
+        finish_reads(learning=False)  # In an evaluation, no optimizer's step would finish these reads.
         finish_kept_logits(history)
         history.calls += 1
         # Backward repeats a model that is inside a checkpoint, and must find the head as the first run did.

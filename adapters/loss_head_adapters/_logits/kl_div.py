@@ -86,7 +86,11 @@ class _Terms(Deferred):
         if self._pair is None or self._buffer.step is None or not _can_serve(*self._pair):
             return None
         (first, target, _), is_all = self._pair, dim is None and not keepdim
-        if self.shape != first.shape or _learns(self) != (_learns(first) or _learns(target)):
+        if (
+            self.stride() != self._buffer.layout.stride()
+            or self.shape != first.shape
+            or _learns(self) != (_learns(first) or _learns(target))
+        ):
             return None
         if not (is_all or dim in (-1, self.ndim - 1)):
             return None

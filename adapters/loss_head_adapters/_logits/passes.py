@@ -143,7 +143,7 @@ class Passes:
         return None
 
     def _waste_of(self, read: Read) -> str | None:
-        """Returns why this read would need a pass of its own in every step. The history spares any other read that."""
+        """Returns why this read would need a pass of its own in every step, or None if later steps can share one."""
         if self._has_divergence:
             return _BESIDE_KL
         for other in (*self.answered[:1], *self.waiting[:1]):
@@ -183,7 +183,7 @@ class Passes:
         """Returns False, and answers none of the reads, if `labelled` have too many labels for one token."""
         history, first, device = self._history, reads[0], self._modes.device
         (labels, ids, faults), transform = _joined(labelled, history.has_two_labels, device), first.rows.transform
-        # Nothing swaps a model's weights while its own forward runs.
+        # The quick check is enough while the model's own forward runs, because nothing swaps its weights then.
         check = self._held.start_check(*faults, is_quick=self._forward.is_running)
         with torch.set_grad_enabled(self._modes.grad and history.learns):
             if len(labelled) == 1 and first.loss is not None and (first.is_smoothed or history.is_one_loss):

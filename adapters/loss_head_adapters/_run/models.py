@@ -69,7 +69,7 @@ class Models:
             self._patcher.report_at_exit()
 
     def _registered(self, parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        self._has_classifier |= name in _CLASSIFIERS
+        self._has_classifier |= name in _CLASSIFIERS and module is not None
         if isinstance(module, nn.Embedding):
             self._vocab = max(self._vocab, module.num_embeddings)
         elif isinstance(module, nn.Linear) and not name.isdecimal():
@@ -128,13 +128,15 @@ class Models:
 
     def _why_idle(self) -> str | None:
         """Returns why nothing was served, or None if the process has had nothing to serve."""
-        if _has_own_models() or self._has_classifier:
+        if _has_own_models():
             return None
+        # A classifier or a reward model needs no kernels, even if it is built on a model with a head.
+        expects_kernels = self._has_trained and not self._has_classifier
         if self._has_head:
             unread = "the program trains without reading its head's output. Call the head, and not only its weight"
-            return unread if self._has_trained else None
+            return unread if expects_kernels else None
         likely = self._linears.get(self._vocab)
-        if not self._has_trained and likely is None:
+        if not expects_kernels and likely in (None, *_CLASSIFIERS):
             return None
         advice = "Name the head's attribute with --head" + (f", as in --head {likely}" if likely else "")
         return self._fault or f"no model has a head named {self._name}. {advice}"

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .._patching.patch import Patch
 from .._patching.replacing import replace
 from .patcher import Patcher
 
@@ -31,6 +32,7 @@ SAVERS = {
     "transformers.trainer": ("Trainer.save_model", "Trainer._save_checkpoint"),
     "peft.peft_model": ("PeftModel.save_pretrained",),
 }
+_CHECKPOINTS = ".pt", ".pth", ".ckpt", ".safetensors", ".distcp"
 _Stock = Callable[..., Any]
 
 
@@ -39,6 +41,7 @@ class Settings(NamedTuple):
     steps: int
     is_patched: bool
     parent: int  # This is the process of `loss-head compare`.
+    started: float  # Files from before this time are the user's.
 
 
 class Record(NamedTuple):
@@ -50,22 +53,23 @@ class Record(NamedTuple):
     seconds: list[float]
     peak_bytes: int
     device: str
-    served: int
+    served: list[int]  # This has the count so far after each step.
     declined: dict[str, int]
     is_fp32: bool
     summary: str
-    stop: str | None  # This is "steps" or "saving" once the process waits to be ended.
+    is_stopped: bool  # The process waits to be ended.
+    saving: str | None  # It has stopped because it was about to save this.
 
 
 class Recorder:
     def __init__(self, settings: Settings, patcher: Patcher) -> None:
         self.settings, self._patcher = settings, patcher
-        self._steps: list[tuple[float | None, float, float]] = []  # Each has a loss, a gradient norm and a time.
+        self._steps: list[tuple[Any, ...]] = []  # Each has a loss, a gradient norm, a time and a count.
         self._roots: list[Tensor] = []
         self._norm: Tensor | None = None
         self._loss_scale, self._peak, self._since = 1.0, 0, time.perf_counter()
         self._first_optimizer: Any = None
-        self._trainer_pid: int | None = None  # A dataloader's worker inherits the rest.
+        self._trainer_pid: int | None = None  # This process has begun to train. Its forked workers have not.
 
     def watch(self, module: ModuleType) -> None:
         """Takes a module that the program has just imported."""
@@ -83,18 +87,18 @@ class Recorder:
         # Clipping comes before the optimizer's step, and would hide the gradient's norm.
         replace(torch.nn.utils, "clip_grad_norm_", self._clip, lambda: True)
         replace(torch.nn.utils, "get_total_norm", self._clip, lambda: True)
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
+        if self._patcher.options.get("grad_samples") or self._patcher.options.get("grad_tolerance"):
+            replace(Patch, "run", _keeping_random_state, lambda: True)
+        sys.addaudithook(self._before_open)
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
 
     def _backward(self, theirs: _Stock, tensors: Any, *args: Any, **kwargs: Any) -> None:
         is_outermost = torch._C._current_graph_task_id() == -1
         theirs(tensors, *args, **kwargs)
         roots = [tensors] if isinstance(tensors, Tensor) else tensors
-        if is_outermost and (losses := [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]):
-            self._roots += [_local(loss.detach()).float().sum() / self._loss_scale for loss in losses]
-            if self._patcher.options.get("grad_samples") or self._patcher.options.get("grad_tolerance"):
-                # Sampled gradients draw from torch's generator, which would give the two runs different dropout.
-                torch.manual_seed(torch.initial_seed() + 1)
+        losses = [root for root in roots if is_outermost and isinstance(root, Tensor) and root.numel() == 1]
+        self._roots += [_local(loss.detach()).float().sum() / self._loss_scale for loss in losses]
+        self._trainer_pid = os.getpid()
 
     def _scale(self, theirs: _Stock, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._loss_scale = scaler.get_scale()
@@ -105,59 +109,86 @@ class Recorder:
         self._norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm.clone()
         return norm
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
         """A program may have several optimizers, and then the steps are those of the first."""
         self._first_optimizer = self._first_optimizer or optimizer
-        if optimizer is self._first_optimizer and self._norm is None:
+        if optimizer is not self._first_optimizer:
+            return
+        if self._norm is None:
             grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
             grads = [grad.coalesce().values() if grad.is_sparse else _local(grad) for grad in grads]
-            norms = [torch.linalg.vector_norm(grad, dtype=torch.float32).item() for grad in grads]
-            self._norm = torch.tensor(norms, device="cpu").norm()
-
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
-        if optimizer is not self._first_optimizer or self._norm is None:
-            return
+            norms = [
+                torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in grads
+            ]
+            self._norm = torch.tensor(list(map(float, norms)), device="cpu").norm()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         loss = sum(map(float, self._roots)) if self._roots else None
-        self._steps.append((loss, float(self._norm), time.perf_counter() - self._since))
+        self._steps.append((loss, float(self._norm), time.perf_counter() - self._since, self._patcher.summary().served))
         self._roots, self._norm, self._trainer_pid = [], None, os.getpid()
         if len(self._steps) >= self.settings.steps:
-            self._stop("steps")
-        self._write(None)
+            self._stop(None)
+        self._write(False, None)
         self._since = time.perf_counter()
 
     def _save(self, theirs: _Stock, *args: Any, **kwargs: Any) -> Any:
-        """Before its first step a program may save what it has prepared, and pickling saves to memory at any time."""
-        target = (*args[1:], kwargs.get("f"))[0]
-        if self._trainer_pid == os.getpid() and not hasattr(target, "getvalue"):
-            self._stop("saving")
+        """Before it trains, a program may save what it has prepared. Pickling saves to memory at any time."""
+        target: Any = (*args[1:], *kwargs.values(), None)[0]
+        is_path = isinstance(target, (str, os.PathLike))
+        if not hasattr(target, "getvalue") and (self._is_training or (is_path and self._is_users(target))):
+            self._stop(os.fsdecode(target) if is_path else "its model")
         return theirs(*args, **kwargs)
 
-    def _write(self, stop: str | None) -> None:
+    def _before_open(self, event: str, args: tuple[Any, ...]) -> None:
+        """Opening a file to write it would empty it, before any of `SAVERS` is called."""
+        if event == "open" and args[2] & os.O_TRUNC and not isinstance(args[0], int):
+            path = os.fsdecode(args[0])
+            # A checkpoint is kept if it is the user's or training has begun, and any other file if both hold.
+            if path.endswith(_CHECKPOINTS) + self._is_training + self._is_users(path) >= 2:
+                self._stop(path)
+
+    @property
+    def _is_training(self) -> bool:
+        return self._trainer_pid == os.getpid()
+
+    def _is_users(self, path: Any) -> bool:
+        files = [os.path.join(path, name) for name in os.listdir(path)] if os.path.isdir(path) else [path]
+        return any(os.path.isfile(file) and os.path.getmtime(file) < self.settings.started for file in files)
+
+    def _write(self, is_stopped: bool, saving: str | None) -> None:
         if torch.cuda.is_initialized():
             peak, device = torch.cuda.max_memory_allocated(), torch.cuda.get_device_name()
         else:
             peak, device = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "the CPU"
             peak *= 1 if sys.platform == "darwin" else 1024
         self._peak, summary = max(self._peak, peak), self._patcher.summary()
-        losses, norms, seconds = map(list, zip(*self._steps))
-        served = summary.served, summary.declined, summary.is_fp32, summary.text
-        record = Record(int(os.environ.get("RANK", 0)), losses, norms, seconds, self._peak, device, *served, stop)
+        losses, norms, seconds, counts = ([step[field] for step in self._steps] for field in range(4))
+        served = counts, summary.declined, summary.is_fp32, summary.text
+        record = Record(
+            int(os.environ.get("RANK", 0)), losses, norms, seconds, self._peak, device, *served, is_stopped, saving
+        )
         path = os.path.join(self.settings.folder, str(os.getpid()))
         with contextlib.suppress(FileNotFoundError):  # A rank on another machine has no such folder.
             with open(path, "w") as file:
                 json.dump(record, file)
             os.replace(path, f"{path}.json")
 
-    def _stop(self, why: str) -> NoReturn:
+    def _stop(self, saving: str | None) -> NoReturn:
         """Waits to be killed, because the other ranks may still need this one's connections to end their step."""
-        self._write(why)
+        self._write(True, saving)
         with contextlib.suppress(OSError):
             while True:
                 time.sleep(1)
                 os.kill(self.settings.parent, 0)
         os._exit(1)
+
+
+def _keeping_random_state(theirs: _Stock, *args: Any, **kwargs: Any) -> Any:
+    """Sampled gradients draw from torch's generator, which would give the two runs different data and dropout."""
+    if torch.compiler.is_compiling():
+        return theirs(*args, **kwargs)
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        return theirs(*args, **kwargs)
 
 
 def _local(tensor: Any) -> Tensor:

@@ -83,7 +83,11 @@ def divergence(student: nn.Module, teacher: nn.Module, batch: Mapping[str, Any],
     with deferring(teacher, Head(patch)), torch.no_grad():
         teacher_logits = _logits_of(teacher, batch, labels)
     with deferring(student, Head(patch)):
+        patch.step.declined = None
         logits = _logits_of(student, batch, labels)
+        if not (labels.numel() or is_deferred(logits)):  # No token has a next one, so any head gives the same zeros.
+            rows, options = logits[..., :1].float(), options | {"labels": labels, "vocab_size": None}
+            return patch.run("linear_jsd", rows, rows.new_zeros(1, 1), teacher_logits=rows.detach(), **options)
         if not is_deferred(logits):
             why = patch.step.declined or "the model changes its logits in a way that they lack"
             raise LoadError(f"divergence needs the kernels to serve the student's head, and they cannot: {why}")

@@ -39,7 +39,8 @@ def linear_loss(
 
     Args:
         loss_fn: Returns a tensor of any shape. It must not average over its slice: divide by a count of the whole
-            batch instead. Any tensor that it closes over gets its gradient.
+            batch instead. Any tensor that it closes over gets its gradient. Whatever else it keeps of the scores
+            may be logged, but not differentiated.
         data: Tensors with the first dimension of `labels`. Numbers, scalars and None are passed on as they are.
         keywords: Those of `linear_logprobs`, as are the other arguments.
     """
@@ -70,7 +71,7 @@ def _linear_loss(hidden: Any, weight: Any, labels: Any, loss_fn: Any, data: tupl
 def _check_data(data: tuple[Any, ...], shape: torch.Size) -> None:
     for place, value in enumerate(data):
         if not isinstance(value, Tensor):
-            if not (value is None or isinstance(value, numbers.Number)):
+            if not (value is None or isinstance(value, numbers.Number) or getattr(value, "ndim", None) == 0):
                 raise TypeError(f"data[{place}] must be a tensor, a number or None, got {type(value).__name__}")
         elif _is_cut(value) and value.shape[:1] != shape[:1]:
             raise ValueError(
@@ -85,8 +86,9 @@ def _is_cut(value: Any) -> bool:
 
 def _entries_per_chunk(options: Options, inputs: Inputs, shape: torch.Size) -> int | None:
     """Returns None if one call of the op takes no more GEMMs than a loop would."""
-    if not (len(shape) and shape.numel() and records_graph() and is_plain(inputs)):
-        return None
+    with torch._C.DisableTorchFunction():  # A default device is such a mode, and does no harm here.
+        if not (len(shape) and shape.numel() and records_graph() and is_plain(inputs)):
+            return None
     rows = plan.loss_chunk_rows(options, shape.numel())
     if not (inputs.hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
         rows = Shard(options.sharding).least(rows, inputs.hidden.device)  # The ranks' budgets may differ.
@@ -105,8 +107,13 @@ def _detached(scores: TokenScores) -> TokenScores:
     return TokenScores(**{name: None if value is None else value.detach() for name, value in vars(scores).items()})
 
 
+def _copied(scores: TokenScores) -> TokenScores:
+    """`loss_fn` gets copies, which it may edit in place."""
+    return TokenScores(**{name: None if value is None else value.clone() for name, value in vars(scores).items()})
+
+
 def _whole(scores: TokenScores, loss_fn: Any, data: tuple[Any, ...]) -> Loss:
-    return Loss(_summed(loss_fn(scores, *data)), _detached(scores))
+    return Loss(_summed(loss_fn(_copied(scores), *data)), _detached(scores))
 
 
 def _in_chunks(
@@ -121,12 +128,10 @@ def _in_chunks(
         scores = shaped_scores(run_scores(linear_op, options, inputs), (count, *shape[1:]))
         learning = {name: value for name, value in vars(scores).items() if value is not None and value.requires_grad}
         leaves = {name: value.detach().requires_grad_() for name, value in learning.items()}
-        # `loss_fn` gets copies, which it may edit in place.
-        given = dataclasses.replace(scores, **{name: leaf.clone() for name, leaf in leaves.items()})
-        loss = _summed(loss_fn(given, *(whole if cut is None else cut[number] for whole, cut in zip(data, slices))))
-        upstream: Any = ()
-        if loss.requires_grad:
-            upstream = torch.autograd.grad(loss, list(leaves.values()), retain_graph=True, allow_unused=True)
+        # The slices of one tensor share its version, so editing one in place would invalidate the others' graphs.
+        own = (whole if cut is None else cut[number].clone() for whole, cut in zip(data, slices))
+        loss = _summed(loss_fn(_copied(dataclasses.replace(scores, **leaves)), *own))
+        loss, upstream = gradients.of_scores(loss, list(leaves.values()))
         gradients.add([(score, grad) for score, grad in zip(learning.values(), upstream) if grad is not None])
         losses.append(loss)
         pieces.append(_detached(scores))

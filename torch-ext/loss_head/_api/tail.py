@@ -72,7 +72,10 @@ def _with_tail(run: Run, options: Options, inputs: Inputs) -> TokenScores:
 
 
 def _first_absent(columns: Tensor, vocab: int) -> Tensor:
-    """The op needs a target outside each row's `columns`. If they cover the vocabulary, this is its last column."""
+    """Returns the first id that is not among each row's `columns`, because the op needs such a target.
+
+    If the columns cover the whole vocabulary, it returns the last id.
+    """
     bins = columns.shape[1] + 1
     present = columns.new_zeros(columns.shape[0], bins + 2).scatter(1, columns.clamp(-1, bins) + 1, 1)
     return present[:, 1:-1].argmin(1).clamp_max(vocab - 1)
@@ -84,10 +87,10 @@ def _log_softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     top, is_top = logits.gather(1, place), torch.arange(logits.shape[1], device=logits.device) == place
     gaps = torch.where(is_top, 0, logits - top)
     log_norm = torch.where(is_top, 0, gaps.exp()).sum(1, keepdim=True).log1p()
-    return gaps - log_norm + 0 * top.detach(), (top + log_norm)[:, 0]  # The product passes a NaN on to the top.
+    return gaps - log_norm + 0 * top.detach(), (top + log_norm)[:, 0]  # The product gives the top any NaN of its own.
 
 
 def _log_add_exp(first: Tensor, second: Tensor) -> Tensor:
-    """`torch.logaddexp` has a gradient of NaN where both are -inf."""
+    """This is `torch.logaddexp`, without that function's gradient of NaN where both arguments are -inf."""
     is_absent = second.isneginf()
     return torch.where(is_absent, first, torch.logaddexp(first, second.masked_fill(is_absent, 0)))

@@ -24,7 +24,7 @@ class _Narrow(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         if grad is None or not is_plain([grad]) or records_graph():
-            return grad, None, None  # Autograd widens it.
+            return grad, None, None  # Autograd casts this gradient to the head's own dtype.
         return run_on(grad.device, choose_backend(ctx.backend, grad.device).widen, grad), None, None
 
 

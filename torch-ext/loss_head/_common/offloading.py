@@ -13,7 +13,7 @@ import torch
 
 _Result = TypeVar("_Result")
 _autograd: Any = torch._C._autograd
-# These hooks move nothing. They are those of checkpointing and of `allow_mutation_on_saved_tensors`.
+# The hooks of checkpointing and of `allow_mutation_on_saved_tensors` offload nothing, so they stay on.
 _KEPT = ("torch.utils.checkpoint.", "torch.autograd.graph._swap_with_cloned.")
 
 

@@ -34,7 +34,7 @@ class JsdScorer:
 
     def __init__(self, call: Call) -> None:
         self.call, inputs, plan = call, call.inputs, call.plan
-        self._teacher = None  # Backward has a teacher only where it may project again.
+        self._teacher = None  # Forward saves the teacher only if backward may have to project again.
         if inputs.teacher_hidden is not None:
             teacher = inputs.teacher_hidden, inputs.teacher_weight, inputs.teacher_bias, call.options.teacher_transform
             self._teacher = call.head_of(*teacher)
@@ -105,7 +105,7 @@ class JsdScorer:
         may_be_invalid = call.inputs.labels is not None or (
             call.inputs.mask is not None and call.inputs.mask.is_signed()
         )
-        if may_be_invalid and call.tokens.holds_ignored:  # Any other call reads its counts, and so raises.
+        if may_be_invalid and call.tokens.holds_ignored:  # Any other call has waited for the GPU, and raises.
             self._mark_invalid(call.tokens.active_part(rows))
 
     def _further_terms(self, rows: slice, size: int, models: tuple[UnscaledLogits, ...]) -> Mixture | None:

@@ -26,9 +26,9 @@ from .sampling import is_sampled, sample_of, sampling_rates
 from .selected import SelectedGradient, put_in_block, split_gradient, unpack
 from .tokens import mark_overwritten
 
-# Copies of the hidden states up to this size serve all blocks of columns. Larger ones are made anew for each.
+# A copy of the hidden states up to this size is kept for all the blocks of columns. A larger one is made for each.
 _REUSED_BYTES = 64 * MIB
-# A bias that is this far below the highest one masks its column.
+# A column counts as masked if its bias is this far below the highest one.
 _MASKED_NATS = 30.0
 
 
@@ -219,7 +219,7 @@ def _reuses_states(call: Call, rows: slice) -> bool:
         return False
     if len(call.col_spans) > 1:
         return count * call.options.width * call.options.itemsize <= _REUSED_BYTES
-    # The copy then stands beside dX's temporaries. That raises no peak if a larger dW is yet to be allocated.
+    # The copy would be alive beside dX's temporaries. That is harmless if the peak comes later, with a larger dW.
     return call.inputs.grad_buffer is None and count <= call.shard.columns
 
 

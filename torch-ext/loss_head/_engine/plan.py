@@ -14,9 +14,11 @@ from typing import NamedTuple, Protocol
 from .._common.options import Options
 from .._common.tiling import MIB, NARROWEST_TILE, TILE_COLS, TILE_ROWS, col_pitch, even_rows, round_up
 
-# This many rows bound the copies of a block's hidden states, where nothing asks for taller blocks. FP32 gets half.
+# A block's hidden states are copied, so a plan that gains nothing from taller blocks stops at this many rows.
+# In FP32 it stops at half as many.
 _MAX_ROWS = 16384
-# A chunk of fewer rows has too short a GEMM to hide its pass over the FP32 sum of dW.
+# Each chunk reads and writes the whole FP32 sum of dW. With fewer rows than these, that pass takes a noticeable part
+# of the chunk's time. The second is for `linear_loss`, whose chunks also take more launches.
 _FAST_CHUNK_ROWS = 3072
 _FAST_LOSS_ROWS = 4096
 _MOST_FROZEN_BYTES = 704 * MIB
@@ -72,7 +74,7 @@ def budget_for(options: Options, strategy: Strategy) -> int:
         return options.budget
     if not options.stores_logits:
         return _default_budget(options, strategy)
-    if strategy is Strategy.STATISTICS:  # Each block costs k steps, so there should be few.
+    if strategy is Strategy.STATISTICS:  # The search for the top k restarts in each block, so blocks are large.
         return _MOST_TOP_K_BYTES
     return _default_budget(options, strategy) + _MOST_TOP_K_BYTES // 2
 
@@ -83,8 +85,9 @@ def _default_budget(options: Options, strategy: Strategy) -> int:
     if options.low_weight_grad and not options.weight_grad:
         return 512 * MIB  # Its chunks are whole rows, which need this much to be tall enough for a fast dX.
     if not options.weight_grad:
-        # Each block has a fixed cost, which a narrow head's GEMMs outweigh only in larger blocks. For the entropy's
-        # gradient, all that is kept saves a projection. A copy of the head leaves no room for either.
+        # Each block has a fixed cost, so a narrow head, whose GEMMs are short, gets larger blocks. The entropy's
+        # gradient gets the largest budget, because each block of E that we keep is one that backward need not project
+        # again. If autocast has to copy the head, that copy takes the spare memory, and the budget stays small.
         wanted = _MOST_FROZEN_BYTES if options.entropy_grad else min(2**40 // options.width, _MOST_FROZEN_BYTES)
         return 256 * MIB if options.narrows_head else max(wanted, 256 * MIB)
     budget = trainable_budget(options, strategy)
@@ -94,9 +97,10 @@ def _default_budget(options: Options, strategy: Strategy) -> int:
 
 
 def trainable_budget(options: Options, strategy: Strategy) -> int:
-    """Keeps the peak within 0.5 GiB of a head that sums dW in FP32 and then casts it, in 6 bytes for each weight.
+    """Returns the default budget of a head that learns, which keeps the peak within 0.5 GiB of TRL's fused head.
 
-    The scratch gets what we leave of those 6. A 16-bit dW takes 2, and an early dW takes 4.
+    That head sums dW in FP32 and then casts it, in 6 bytes for each weight. Our dW takes 2 of those in 16 bits, or 4
+    if forward sums it, and the scratch gets the rest.
     """
     if not options.fp32_head:
         spare_bytes = 2 if strategy is Strategy.CHUNKS else 4
@@ -163,10 +167,10 @@ def _base_strategy(options: Options) -> Strategy:
     if not is_row_scale and options.transform.tanh_scale is not None:
         # These gradients need the tanh's derivative on its own, and E holds only its product with the exponential.
         return Strategy.RECOMPUTE
-    # E @ W has to leave out the selected columns, and the top k are not known while it is summed.
+    # A frozen head sums E @ W in forward, without the selected columns. The top k are not known by then.
     if options.head_grad or not is_row_scale or options.many_selected or options.top_k:
         return Strategy.KEEP
-    # The gradient under a support has no use for E @ W.
+    # Under a support only the selected columns have a gradient, so forward need not sum E @ W.
     return Strategy.RECOMPUTE if options.selects and not options.selects_from_vocab else Strategy.FROZEN
 
 
@@ -247,7 +251,7 @@ def plan_of_all(options: Options, total: int) -> Plan:
 
 
 def loss_budget(options: Options) -> int:
-    """Returns the budget of each chunk of `linear_loss`. Its launches need taller chunks than a cross entropy's do."""
+    """Returns the budget of each chunk of `linear_loss`."""
     budget = budget_for(options, Strategy.CHUNKS)
     if options.budget is not None or options.fp32_head:
         return budget

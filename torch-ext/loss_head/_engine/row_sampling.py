@@ -49,7 +49,7 @@ def _chances(least: Tensor, most: Tensor, tolerance: float) -> Tensor:
 
 
 def _state_norms(call: Call, rows: slice) -> list[Tensor]:
-    """A row's part of a weight's gradient also grows with the norm of the states that it multiplies."""
+    """Returns the norms of these rows' states for each weight that learns. A row's part of its dW grows with them."""
     options, order = call.options, rows_in(call.tokens.order, rows)
     learning: Any = (call.head.hidden, options.weight_grad), (call.inputs.low_hidden, options.low_weight_grad)
     is_all = 2 * len(order) > len(call.head.hidden)  # Otherwise it is quicker to copy these rows first.

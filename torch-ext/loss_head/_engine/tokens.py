@@ -28,7 +28,7 @@ def _masked_labels(options: Options, inputs: Inputs) -> Tensor | None:
     labels, mask, ignore_index = inputs.labels, inputs.mask, options.ignore_index
     if mask is None:
         return labels
-    if labels is None:  # Nothing reads the label 0 then, and `ignore_index` is -1.
+    if labels is None:  # The label 0 only marks a row as scored, and -1 as ignored.
         return mask.int() - 1
     return labels.long().masked_fill(mask == 0, ignore_index).masked_fill_(mask < 0, _bad_label(ignore_index))
 

@@ -29,7 +29,7 @@ _LEAST_FILL = 0.93
 _LEAST_DEPTH, _LEAST_DEPTH_TO_ADD = 2048, 8192
 # A program for each tile cannot load during the previous tile's epilogue. From this many terms on, that does not show.
 _LEAST_DEPTH_TO_SHARE = 4096
-# Up to this many multiply-adds, a product's time goes by its launches, and our kernel needs fewer than cuBLAS.
+# Up to this many multiply-adds, a product takes as long as its launches, and our kernel needs fewer than cuBLAS.
 _NEGLIGIBLE = 2**26
 
 

@@ -25,7 +25,7 @@ from .intrinsics import INTERPRETED, NVIDIA, add_dot, narrow, opaque, reciprocal
 from .launcher import launch
 from .products import product_operands, store_tile
 
-_SEGMENTS = tl.constexpr(4 if INTERPRETED else 16)  # The interpreter's time goes by its programs.
+_SEGMENTS = tl.constexpr(4 if INTERPRETED else 16)  # The interpreter is faster with fewer programs.
 _STEP, _TILE_ROWS = tl.constexpr(64), tl.constexpr(TILE_ROWS)  # A program reads this many columns and rows at a time.
 # A preview reads one step in so many. A tile that would keep over this share of those takes the exact product.
 _PREVIEW_STEPS, _FLAT_SHARE = tl.constexpr(16), tl.constexpr(0.45)
