@@ -169,7 +169,7 @@ def test_plain_labels_give_the_same_mean_where_tokens_are_split(ranks):
 def read_on_each_rank(_, name, inputs, options):
     inputs = distributed("dp by tp", inputs)
     result = getattr(loss_head, name)(**inputs, **options, backend="torch")
-    fields = {key: value for key, value in vars(result).items() if key != "per_token"}
+    fields = {key: value for key, value in vars(result).items() if key != "per_token" and value is not None}
     assert [key for key, value in fields.items() if value.requires_grad] == ["loss"]
     read = {key: value.item() for key, value in fields.items()}
     loss = result.loss

@@ -197,7 +197,9 @@ def test_a_pickled_result(stored):
     opened = pickle.loads(PICKLES[stored])
     assert type(opened).__name__ == name
     assert type(opened) is getattr(loss_head, name) or "snapshot" in stored  # That snapshot may be loaded here.
-    torch.testing.assert_close(dict(fields(opened)), dict(fields(expected)))
+    # A result from before the metric `divergence` has None there.
+    stored = {key: value for key, value in fields(expected) if key != "divergence"}
+    torch.testing.assert_close(dict(fields(opened)), stored)
 
 
 class Head(torch.nn.Module):

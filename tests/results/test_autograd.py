@@ -134,7 +134,7 @@ def test_outputs_edited_in_place(backend, name):
     result = getattr(loss_head, name)(**inputs, backend=backend, **options)
     upstream = {key: randn(2, 3) for key in (("loss",) if name == CE else ("logprobs", "entropy", "logsumexp"))}
     upstream |= {} if name == CE else {"id_logprobs": randn(2, 3, 4), "top_logprobs": randn(2, 3, 2)}
-    fields = dict(vars(result))
+    fields = {key: value for key, value in vars(result).items() if key not in ("tail_logprob", "mask")}
     if name == CE:
         fields |= {f"token {key}": value for key, value in vars(fields.pop("per_token")).items() if value is not None}
         assert {"token logprobs", "token entropy", "token is_top1"} < set(fields)

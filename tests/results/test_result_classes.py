@@ -32,7 +32,7 @@ class Caller(torch.nn.Module):
         return getattr(loss_head, self.name)(**inputs, backend="torch")
 
 
-@pytest.mark.parametrize(("name", "tensors"), [(LOGITS, 2), (LOGPROBS, 2), (CE, 8), (JSD, 3)])
+@pytest.mark.parametrize(("name", "tensors"), [(LOGITS, 2), (LOGPROBS, 2), (CE, 8), (JSD, 4)])
 def test_a_result_is_a_pytree(name, tensors):
     inputs = inputs_for(name)
     result = Caller(name)(inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -11,16 +12,18 @@ from .._common.errors import LoadError
 from .._common.functions import FUNCTIONS
 
 
-def _defaults(module: ModuleType) -> dict[str, Any]:
-    keywords = (getattr(inspect.unwrap(getattr(module, name)), "__kwdefaults__", None) or {} for name in FUNCTIONS)
-    return {name: default for defaults in keywords for name, default in defaults.items()}
+def _parameters(module: ModuleType, functions: Iterable[str]) -> dict[str, inspect.Parameter]:
+    return {
+        name: each
+        for function in functions
+        for name, each in inspect.signature(getattr(module, function)).parameters.items()
+    }
 
 
-def later_keywords(module: ModuleType) -> dict[str, Any]:
-    """Returns the keywords that the installed kernels take and those in `module` do not, each with its default."""
-    taken = _defaults(module)
-    installed = _defaults(importlib.import_module("loss_head"))
-    return {name: default for name, default in installed.items() if name not in taken}
+def later_keywords(module: ModuleType, functions: Iterable[str] = FUNCTIONS) -> dict[str, Any]:
+    """Returns the keywords that these functions take as installed and not in `module`, each with its default."""
+    taken, installed = (_parameters(owner, functions) for owner in (module, importlib.import_module("loss_head")))
+    return {name: parameter.default for name, parameter in installed.items() if name not in taken}
 
 
 def too_old(revision: str, feature: str) -> LoadError:

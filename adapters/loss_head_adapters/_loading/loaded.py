@@ -30,6 +30,7 @@ class Kernels:
     def __init__(self, module: ModuleType, owner: Loaded) -> None:
         self._module, self._owner = module, owner
         self._later = later_keywords(module)
+        self._later_in = {name: later_keywords(module, [name]) for name in FUNCTIONS}
 
     def takes(self, keyword: str) -> bool:
         """Returns False for a keyword that was added to the functions after this revision."""
@@ -40,10 +41,11 @@ class Kernels:
         return without_later_keywords(options, self._later, self._owner.revision) if self._later else options
 
     def _call(self, name: str, args: tuple[Any, ...], backend: str, options: dict[str, Any]) -> Any:
-        options = self.understood(options)
+        # `linear_loss` has the first three arguments of `linear_logprobs`, its keywords and its kernels.
+        checked = ("linear_logprobs", args[:3]) if name == "linear_loss" else (name, args)
+        if later := self._later_in[checked[0]]:
+            options = without_later_keywords(options, later, self._owner.revision)
         if backend in ("auto", "triton"):
-            # `linear_loss` launches the kernels of `linear_logprobs`, which has the same first three arguments.
-            checked = ("linear_logprobs", args[:3]) if name == "linear_loss" else (name, args)
             backend = self._owner._checked_backend(backend, *checked, options)
         try:
             return getattr(self._module, name)(*args, backend=backend, **options)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from .._common.arguments import check_count
 from .._common.errors import LoadError
 from .._common.operands import DTYPES
+from .._loading.keywords import too_old
 from .._loading.load import load
 from .._patching.patch import Patch
 from .._patching.wrapping import patches_of
@@ -74,7 +75,8 @@ def divergence(student: nn.Module, teacher: nn.Module, batch: Mapping[str, Any],
     check_causal(inner, batch)
     check_causal(teachers, batch)
     patch = _patch_for(inner, {name: options.pop(name) for name in _LOAD_OPTIONS if name in options})
-    patch.loaded.kernels.understood({"labels": labels})
+    if not patch.loaded.kernels.takes("ce_weight"):
+        raise too_old(patch.loaded.revision, "divergence")
     _check_names("divergence", "linear_jsd", options, patch)
 
     from .._logits import Head, is_deferred, linear_function

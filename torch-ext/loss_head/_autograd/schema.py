@@ -45,7 +45,7 @@ def schema(records: Sequence[Any], results: Sequence[Any], mutated: str | None =
     """Describes an op that takes the tensors of `records` and then the options, and returns those of `results`."""
     tensors = [f"{records[0].__name__.lower()}_{name}" for name in records[0]._fields]
     arguments = [f"Tensor(a!) {name}" if name == mutated else f"Tensor? {name}" for name in tensors]
-    arguments += [f"Tensor?[] {record.__name__.lower()}" for record in records[1:]]
+    arguments += [f"Tensor?[] {record.__name__.lower()}_tensors" for record in records[1:]]
     returns = ["Tensor" for record in results for _ in record._fields]
     for name, hint in _LEAVES:
         if hint != "bool":

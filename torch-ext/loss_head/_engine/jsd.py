@@ -38,6 +38,7 @@ class JsdScorer:
         if inputs.teacher_hidden is not None:
             teacher = inputs.teacher_hidden, inputs.teacher_weight, inputs.teacher_bias, call.options.teacher_transform
             self._teacher = call.head_of(*teacher)
+        self._may_be_invalid = inputs.labels is not None or (inputs.mask is not None and inputs.mask.is_signed())
         self._scratch = call.new_scratch() if plan.early_gradients or plan.strategy is Strategy.KEEP else None
 
     @staticmethod
@@ -102,10 +103,7 @@ class JsdScorer:
             call.backend.score_divergence(
                 block, *models, options.beta, mixture, call.stats(rows), self.gradient_rows(rows)
             )
-        may_be_invalid = call.inputs.labels is not None or (
-            call.inputs.mask is not None and call.inputs.mask.is_signed()
-        )
-        if may_be_invalid and call.tokens.holds_ignored:  # Any other call has waited for the GPU, and raises.
+        if self._may_be_invalid and call.tokens.holds_ignored:  # Any other call has waited for the GPU, and raises.
             self._mark_invalid(call.tokens.active_part(rows))
 
     def _further_terms(self, rows: slice, size: int, models: tuple[UnscaledLogits, ...]) -> Mixture | None:
@@ -171,6 +169,7 @@ class JsdScorer:
             return _JsdBlocks(self, rows, upstream, scores_again=False)
         # Scoring writes `token_stats`, which as an input of the op must stay as it is.
         self._scratch, call.token_stats = call.new_scratch(), call.token_stats.clone()
+        self._may_be_invalid = True  # Backward has the targets, but no longer the mask or the labels.
         # A rank joins the others' messages even for rows that it has no need to score.
         return _JsdBlocks(self, chunk, upstream, scores_again=True)
 
