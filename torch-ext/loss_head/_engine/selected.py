@@ -156,7 +156,8 @@ def _excluded_gradient(
 ) -> tuple[Upstream, SelectedGradient]:
     """An excluded column's entry is its own upstream gradient, and the target's is the softmax's."""
     transform, is_id = scored.transform, (selected.slots >= 0) & (selected.columns != NO_COLUMN)
-    logsumexp = torch.zeros_like(upstream.logprobs) if upstream.logsumexp is None else upstream.logsumexp
+    # This gradient is a column of a wider one. Its copy is aligned, or Triton would compile again for a single token.
+    logsumexp = torch.zeros_like(upstream.logprobs) if upstream.logsumexp is None else upstream.logsumexp.clone()
     upstream = upstream._replace(logsumexp=logsumexp)
     target = whole_terms(scored.token_stats, upstream, 1, transform).target
     assert target is not None
