@@ -1,6 +1,7 @@
 """Trains small models with exact gradients and with the options of `--fast`, from several seeds.
 
-`rl` teaches a model to add, from examples that often forget a carry, and then improves it with GRPO.
+`rl` teaches a model to translate word by word, from examples that often get some words wrong, and then improves it
+with GRPO.
 `pretraining` trains a model from scratch on the Python sources of torch.
 """
 
@@ -25,7 +26,7 @@ SIDES: dict[str, dict[str, Any]] = {
     "exact": {},
     "fast": {"grad_tolerance": 0.003, "grad_samples": 3000, "memory_budget": "auto"},
 }
-_VOCAB, _DIGITS, _GROUP = 32768, 6, 8
+_VOCAB, _WORDS, _HARD_WORDS, _LENGTH, _GROUP = 32768, 64, 8, 12, 8
 
 
 class Learner:
@@ -63,23 +64,18 @@ def linear_decay(steps: int) -> Callable[[int], float]:
     return lambda step: min((step + 1) / 100, 1 - step / steps)
 
 
-def sums(count: int, forgetting: float, generator: torch.Generator) -> Tensor:
-    """Each row has pairs of digits, the lowest first, and then their sum's digits. The last carry may be forgotten."""
-    digits = torch.randint(10, (count, _DIGITS, 2), generator=generator)
-    carry, answer = torch.zeros(count, dtype=torch.int64), []
-    for place, pair in enumerate(digits.unbind(1)):
-        carry *= (torch.rand(count, generator=generator) >= forgetting) | (place < _DIGITS - 1)
-        total = pair.sum(1) + carry
-        answer.append(total % 10)
-        carry = total // 10
-    return torch.cat((digits.flatten(1), torch.stack(answer, 1)), 1)
+def translations(count: int, mistakes: float, generator: torch.Generator) -> Tensor:
+    """Each row has some words and then their translations. A hard word is left as it is with the chance `mistakes`."""
+    words = torch.randint(_WORDS, (count, _LENGTH), generator=generator)
+    is_wrong = (words < _HARD_WORDS) & (torch.rand(words.shape, generator=generator) < mistakes)
+    return torch.cat((words, torch.where(is_wrong, words, words + _WORDS)), 1)
 
 
 @torch.no_grad()
 def attempts(learner: Learner, problems: Tensor, noise: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Returns each problem with a sampled answer, and whether that is right."""
-    ids = problems[:, : 2 * _DIGITS]
-    for _ in range(_DIGITS):
+    """Returns each problem with a sampled answer, and whether all of that is right."""
+    ids = problems[:, :_LENGTH]
+    for _ in range(_LENGTH):
         with torch.autocast(ids.device.type, torch.bfloat16):
             probs = learner.model.lm_head(learner.states(ids)[:, -1]).float().softmax(1)
         ids = torch.cat((ids, torch.multinomial(probs, 1, generator=noise)), 1)
@@ -89,21 +85,21 @@ def attempts(learner: Learner, problems: Tensor, noise: torch.Generator) -> tupl
 def reinforcement(device: torch.device, steps: int) -> Callable[[int, dict[str, Any]], tuple[float, Learner]]:
     torch.manual_seed(0)
     data = torch.Generator().manual_seed(0)
-    taught = Learner(new_model(256, 2).to(device), 2e-3, linear_decay(steps), {})
-    for _ in range(steps):
-        taught.step(sums(512, 0.6, data).to(device), 2 * _DIGITS, torch.ones(512, device=device))
-    held_out = sums(8192, 0.0, data).to(device)
+    taught = Learner(new_model(256, 2).to(device), 2e-3, linear_decay(steps // 2), {})
+    for _ in range(steps // 2):
+        taught.step(translations(512, 0.6, data).to(device), _LENGTH, torch.ones(512, device=device))
+    held_out = translations(8192, 0.0, data).to(device)
 
     def accuracy(learner: Learner) -> float:
         return attempts(learner, held_out, torch.Generator(device).manual_seed(0))[1].mean().item()
 
     def run(seed: int, options: dict[str, Any]) -> tuple[float, Learner]:
-        learner = Learner(copy.deepcopy(taught.model), 1e-5, lambda _: 1.0, options)
+        learner = Learner(copy.deepcopy(taught.model), 5e-5, lambda _: 1.0, options)
         data, noise = torch.Generator().manual_seed(1 + seed), torch.Generator(device).manual_seed(1 + seed)
-        for _ in range(max(steps // 25, 1)):
-            ids, rewards = attempts(learner, sums(64, 0.0, data).repeat_interleave(_GROUP, 0).to(device), noise)
+        for _ in range(max(steps // 16, 1)):
+            ids, rewards = attempts(learner, translations(64, 0.0, data).repeat_interleave(_GROUP, 0).to(device), noise)
             groups = rewards.view(-1, _GROUP)
-            learner.step(ids, 2 * _DIGITS, (groups - groups.mean(1, keepdim=True)).flatten())
+            learner.step(ids, _LENGTH, (groups - groups.mean(1, keepdim=True)).flatten())
         return accuracy(learner), learner
 
     print(f"The result is the share of right answers, which is {accuracy(taught):.4f} before RL.")
@@ -139,11 +135,13 @@ TASKS = {"rl": reinforcement, "pretraining": pretraining}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--steps", type=int, default=1000, help="of supervised training. RL takes 1 in 25 as many")
+    parser.add_argument(
+        "--steps", type=int, default=1000, help="of pre-training. `rl` takes half as many, and then a 16th"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    if min(arguments.steps, arguments.seeds) < 1:
-        parser.error("--steps and --seeds must be at least 1")
+    if min(arguments.steps - 1, arguments.seeds) < 1:
+        parser.error("--steps must be at least 2, and --seeds 1")
     command_line.require_gpu(parser)
     for name in arguments.tasks:
         print(f"\n{name}, on {torch.cuda.get_device_name()}")

@@ -128,7 +128,8 @@ def tempered_calls():
 
 
 def one_pass_calls():
-    """These add distillation's further terms, a tail and sampled rows."""
+    """These add the argmax beside a support, distillation's further terms, a tail and sampled rows."""
+    linear(loss_head.linear_logprobs, 8, torch.bfloat16, selected=["support"], top_k=1)
     mixture = {"labels": torch.zeros(8, dtype=torch.int64), "ce_weight": 0.5, "outputs": ["agreement"]}
     distil(8, torch.bfloat16, 0, teacher_dtype=torch.bfloat16, temperature=2.0, **mixture)
     distil(8, torch.float16, 0.5, tv_weight=1.0, softcap=30.0, vocab_group=torch.distributed.group.WORLD, **mixture)

@@ -316,7 +316,8 @@ def from_the_hub(group, older):
 def test_kernels_from_the_hub(ranks, hub, tmp_path):
     pytest.importorskip("kernels")
     functions = "token_logprobs, linear_logprobs, linear_cross_entropy, linear_jsd"
-    older = "del inspect.unwrap(_f).__kwdefaults__['vocab_group']"
+    others = "[_p for _p in inspect.signature(_f).parameters.values() if _p.name != 'vocab_group']"
+    older = f"_f.__signature__ = inspect.Signature({others})"
     older = hub.publish(build(f"\nimport inspect\nfor _f in ({functions}):\n    {older}\n"))
     commit = hub.publish()
     ranks.close()  # The Hub's client reads its settings once, so the ranks start with them.

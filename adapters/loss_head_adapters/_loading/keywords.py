@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,18 +12,16 @@ from .._common.errors import LoadError
 from .._common.functions import FUNCTIONS
 
 
-def _parameters(module: ModuleType, functions: Iterable[str]) -> dict[str, inspect.Parameter]:
-    return {
-        name: each
-        for function in functions
-        for name, each in inspect.signature(getattr(module, function)).parameters.items()
-    }
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters if inspect.isfunction(function) else {}
 
 
 def later_keywords(module: ModuleType, functions: Iterable[str] = FUNCTIONS) -> dict[str, Any]:
     """Returns the keywords that these functions take as installed and not in `module`, each with its default."""
-    taken, installed = (_parameters(owner, functions) for owner in (module, importlib.import_module("loss_head")))
-    return {name: parameter.default for name, parameter in installed.items() if name not in taken}
+    taken = {name for function in functions for name in _parameters(getattr(module, function))}
+    installed = (_parameters(getattr(importlib.import_module("loss_head"), function)) for function in functions)
+    later = (each for parameters in installed for each in parameters.values() if each.name not in taken)
+    return {each.name: each.default for each in later if each.kind is each.KEYWORD_ONLY}
 
 
 def too_old(revision: str, feature: str) -> LoadError:

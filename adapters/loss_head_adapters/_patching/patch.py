@@ -240,18 +240,21 @@ class SharedReplacements:
     def __init__(self) -> None:
         self._patches: weakref.WeakSet[Patch] = weakref.WeakSet()
         self._cleanups: dict[tuple[Any, str], Callable[[], None]] = {}
+        self._is_on = False  # The compiler of torch 2.11 cannot test whether a `WeakSet` is empty.
 
     def join(self, patch: Patch, replacements: Iterable[tuple[Any, str, Callable[..., Any]]]) -> None:
         """Each replacement holds the arguments of `Patch.replace`. One that is in already stays as it is."""
 
         def leave() -> None:
             self._patches.discard(patch)
-            while self._cleanups and not self._patches:
+            self._is_on = bool(self._patches)
+            while self._cleanups and not self._is_on:
                 self._cleanups.popitem()[1]()
 
         if patch not in self._patches:
             self._patches.add(patch)
+            self._is_on = True
             patch.on_undo(leave)
         for owner, name, ours in replacements:
             if (owner, name) not in self._cleanups:
-                self._cleanups[owner, name] = replace(owner, name, ours, lambda: bool(self._patches))
+                self._cleanups[owner, name] = replace(owner, name, ours, lambda: self._is_on)

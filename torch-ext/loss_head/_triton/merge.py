@@ -34,6 +34,7 @@ class EpilogueOutputs(NamedTuple):
     per_column: float  # 1 / V
     totals: tl.constexpr
     wanted: tl.constexpr
+    excludes_selected: tl.constexpr
     selected: Any = None
     argmax: Any = None
 
@@ -43,7 +44,7 @@ def new_epilogue_outputs(block: Block, tile: Tile, token_stats: Tensor | None, w
     partials = block.hidden.new_empty(col_tiles, wanted.totals, pitch, dtype=torch.float32)
     stats_pitch, constants = (
         0 if token_stats is None else token_stats.stride(0),
-        map(constant, (wanted.totals, int(wanted))),
+        map(constant, (wanted.totals, int(wanted), int(block.excludes_selected))),
     )
     return EpilogueOutputs(token_stats, stats_pitch, partials, pitch, 1 / block.vocab, *constants)
 

@@ -19,7 +19,6 @@ from .layout import EARLIER, EXP_OFFSET, TARGET, WANT_TOP1
 from .merge import merge_tiles, new_epilogue_outputs, store_partials
 from .numerics import LOWEST, NEG_INF, as_column, split_columns, tempered, times_slope
 from .projection import Projection, store_part
-from .tiles import constant
 from .top_k import Argmax, merge_top, record_argmax
 from .totals import add, empty, summarise
 
@@ -28,7 +27,6 @@ class _SelectedByTile(NamedTuple):
     columns: Tensor
     unscaled_logits: Tensor
     edges: Tensor  # [rows, column tiles + 1]: the flat index in `columns` of a row's first entry in each tile
-    are_excluded: tl.constexpr
 
 
 @triton.jit
@@ -71,11 +69,12 @@ def _take_out_targets(unscaled_logits: tl.tensor, place: tl.tuple, outputs: tl.t
 
 
 @triton.jit
-def _record_selected(unscaled_logits: tl.tensor, place: tl.tuple, selected: tl.tuple, TILE: tl.tuple) -> tl.tensor:
+def _record_selected(unscaled_logits: tl.tensor, place: tl.tuple, outputs: tl.tuple, TILE: tl.tuple) -> tl.tensor:
     """Records the tile's selected logits. Each step takes one from every row, until the fullest row is done.
 
     It returns the tile, which has -inf at those that are excluded.
     """
+    selected = outputs.selected
     coarse, fine = split_columns(TILE.cols)
     col_tiles = tl.cdiv(place.col + place.width, TILE.cols)
     edges = selected.edges + place.rows.to(tl.int64) * (col_tiles + 1) + place.col // TILE.cols
@@ -88,7 +87,7 @@ def _record_selected(unscaled_logits: tl.tensor, place: tl.tuple, selected: tl.t
             local = tl.load(selected.columns + start + step, present, -1) % TILE.cols
             unscaled_logit = tl.sum(tl.where(coarse == local[:, None] - fine, unscaled_logits, 0.0), 1)
             store_in_layout(selected.unscaled_logits + start + step, unscaled_logit, present)
-            if selected.are_excluded:
+            if outputs.excludes_selected:
                 local = tl.where(present & (local != place.targets), local, -TILE.cols)
                 unscaled_logits = opaque(tl.where(coarse == local[:, None] - fine, NEG_INF, unscaled_logits))
             step += 1
@@ -108,7 +107,7 @@ def _statistics_epilogue(
         exp_offset = tl.load(outputs.token_stats + place.rows + EXP_OFFSET * outputs.stats_pitch, place.in_block, 0.0)
     log2_factor = tempered(transform.log2_factor, transform, place.rows, place.in_block)
     if outputs.selected is not None:
-        unscaled_logits = _record_selected(unscaled_logits, place, outputs.selected, TILE)
+        unscaled_logits = _record_selected(unscaled_logits, place, outputs, TILE)
     unscaled_logits, top = _take_out_targets(unscaled_logits, place, outputs, TILE)
     parts, totals = column_parts(unscaled_logits, TILE.parts), empty(top)
     COLS: tl.constexpr = TILE.cols // TILE.parts
@@ -133,15 +132,15 @@ def _statistics_epilogue(
     store_partials(outputs, place, totals, TILE)
 
 
-def _selected_by_tile(block: Block, selected: Selected, tile_cols: int, col_tiles: int) -> _SelectedByTile:
-    columns, (rows, count), first = selected.columns, selected.columns.shape, block.first
+def _selected_by_tile(selected: Selected, first: int, tile_cols: int, col_tiles: int) -> _SelectedByTile:
+    columns, (rows, count) = selected.columns, selected.columns.shape
     if rows * count >= 2**31:
         raise ValueError(f"ids and support must name under 2**31 columns in a block, got {rows} tokens of {count}")
     options: Any = {"dtype": torch.int32, "device": columns.device}
     firsts = torch.arange(first, first + (col_tiles + 1) * tile_cols, tile_cols, **options)
     edges = torch.searchsorted(columns, firsts.repeat(rows, 1), out_int32=True)
     edges.add_(torch.arange(0, rows * count, count, **options)[:, None])
-    return _SelectedByTile(columns, selected.unscaled_logits, edges, constant(block.excludes_selected))
+    return _SelectedByTile(columns, selected.unscaled_logits, edges)
 
 
 def score_block(
@@ -178,7 +177,7 @@ def _score(
     outputs = new_epilogue_outputs(block, projection.tile, token_stats, wanted)
     state = outputs
     if block.selected is not None:
-        by_tile = _selected_by_tile(block, block.selected, projection.tile.cols, len(outputs.partials))
+        by_tile = _selected_by_tile(block.selected, block.first, projection.tile.cols, len(outputs.partials))
         state = state._replace(selected=by_tile)
     if block.top_keys is not None and logits_out is None:
         state = state._replace(argmax=Argmax(block.top_keys, block.first))
