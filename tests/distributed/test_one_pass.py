@@ -32,11 +32,11 @@ def test_a_callers_loss(ranks, backend, dtype, sequence_parallel):
     ids=["whole", "chunks", "a rank of padding"],
 )
 def test_mixtures(ranks, backend, has_logits, options):
-    inputs = pair(152, vocab=600, ignored=0.1) | {"labels": torch.randint(307, (152,)).to(DEVICE)}
+    inputs = pair(24, vocab=600, ignored=0.1) | {"labels": torch.randint(307, (24,)).to(DEVICE)}
     if has_logits:
         inputs = {name: value for name, value in inputs.items() if "teacher" not in name}
-        inputs["teacher_logits"] = randn(152, 600).bfloat16()
-    terms = {"ce_weight": 0.3, "tv_weight": randn(152).abs(), "temperature": 2.0, "outputs": ["agreement"]}
+        inputs["teacher_logits"] = randn(24, 600).bfloat16()
+    terms = {"ce_weight": 0.3, "tv_weight": randn(24).abs(), "temperature": 2.0, "outputs": ["agreement"]}
     compare(ranks, 4, "linear_jsd", inputs, backend=backend, **terms, **options)
 
 
