@@ -441,3 +441,11 @@ def test_a_gpu_from_before_ampere_is_known_at_load(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
     with pytest.warns(FallbackWarning, match="compute capability 8.0"):
         assert load().backend == "torch"
+
+
+def test_cpu_tensors_beside_a_gpu_are_no_fallback_even_if_strict(monkeypatch, projections):
+    monkeypatch.setattr("loss_head_adapters._loading.loaded.device_type", lambda: "cuda")
+    hidden, weight, labels = torch.randn(5, 16), torch.randn(40, 16), torch.arange(5)
+    loss = load(strict=True, warm_up=False).kernels.linear_cross_entropy(hidden, weight, labels).loss
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(hidden @ weight.T, labels))
+    assert projections == []

@@ -275,7 +275,7 @@ UNNAMED = "served 0; no model has a head named lm_head. Name the head's attribut
 )
 def test_a_plain_loop_is_served_or_told_why_not(tmp_path, monkeypatch, flags, program, status, line):
     command = [*flags.split(), "--", sys.executable, "program.py", *program.split()]
-    _, lines = run(tmp_path, *command, code=PLAIN_LOOP, start="", status=status, CUDA_VISIBLE_DEVICES="")
+    _, lines = run(tmp_path, *command, code=PLAIN_LOOP, start="", status=status)
     assert re.fullmatch(f"loss-head: {line}", lines[-1]) if line else not lines
     ours = (tmp_path / "log").read_text()
     monkeypatch.chdir(tmp_path)

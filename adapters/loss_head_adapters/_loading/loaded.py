@@ -92,7 +92,7 @@ class Loaded:
         self._check_when_traced = constant_result(lambda *args: self._check_defaults(*args) if self._checks else None)
         if not expects_triton():
             return
-        # On a GPU we keep "auto", so that an occasional call with CPU tensors still works.
+        # With "auto" the kernels would themselves fall back on a device that Triton cannot serve.
         self._auto = "triton" if strict or self._device_type == "cpu" else "auto"
         if importlib.util.find_spec("triton") is None:
             self._fall_back("Triton is not installed")
@@ -187,8 +187,10 @@ class Loaded:
 
     def _checked_backend(self, asked: str, function: str, args: tuple[Any, ...], options: dict[str, Any]) -> str:
         """Returns the backend of a call that asks for "auto" or "triton". The first of each kind waits for a check."""
-        rows = rows_of_call(args, options) if self._checks else None
-        if rows is not None and rows.device.type == self._device_type:
+        rows = rows_of_call(args, options)
+        if asked == "auto" and rows is not None and rows.is_cpu and self._device_type != "cpu":
+            return "torch"  # That is the CPU's normal backend, and no fallback, even beside a GPU.
+        if self._checks and rows is not None and rows.device.type == self._device_type:
             if torch.compiler.is_compiling():
                 self._check_when_traced((function,), dtype_of_call(rows))
             elif self._auto != "torch" and ("warmed up", function, dtype_of_call(rows)) not in self._checked:
