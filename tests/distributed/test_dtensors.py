@@ -66,7 +66,7 @@ def distributed(layout, inputs):
         placements = heads if name in VOCAB_DIMS else states if name.endswith("hidden") else tokens
         if name == "num_items_in_batch":
             placements = [R] * mesh.ndim
-        if name == "logits":
+        if name.endswith("logits"):
             placements = [
                 S(2) if own == S(0) and dim == mesh.ndim - 1 else other
                 for dim, (own, other) in enumerate(zip(heads, states or [R, R]))
@@ -117,6 +117,35 @@ def test_every_function(ranks, layout, name):
     else:
         inputs["ids"] = token_ids(TOKENS, 3, VOCAB)
         compare(ranks, layout, name, inputs, ["logprobs", "entropy", "id_logprobs", "top_logprobs"], top_k=2)
+
+
+@pytest.mark.parametrize("layout", ["tp", "dp by tp", "dp alone"])
+def test_a_mixture_with_a_teachers_logits_and_a_tail(ranks, layout):
+    inputs = head(TOKENS, 8, VOCAB, FP32, ignored=0.3)
+    more = {"teacher_logits": randn(*TOKENS, VOCAB), "tv_weight": randn(*TOKENS).abs()}
+    compare(ranks, layout, JSD, inputs | more, ["loss"], ce_weight=0.5, outputs=["agreement"])
+    inputs["ids"] = token_ids(TOKENS, 3, VOCAB)
+    compare(ranks, layout, LOGPROBS, inputs, ["tail_logprob"], outputs=["entropy", "tail_logprob"], grad_tolerance=1e-6)
+
+
+def weighted(scores, weights):
+    return scores.logprobs * weights
+
+
+def own_loss(_, layout, inputs):
+    hidden, weight, labels, weights = distributed(layout, inputs).values()
+    result = loss_head.linear_loss(hidden, weight, labels, weighted, weights)
+    result.loss.backward()
+    return whole(result), {"hidden": whole(hidden.grad), "weight": whole(weight.grad)}
+
+
+@pytest.mark.parametrize("layout", ["tp", "dp by tp"])
+def test_a_callers_loss(ranks, layout):
+    inputs, weights = head(TOKENS, 8, VOCAB, FP32, ignored=0.3), randn(*TOKENS)
+    expected = expect("linear_loss", inputs, {"loss": tensor(1.0)}, loss_fn=weighted, data=[weights])
+    for result, grads in ranks.run(4, own_loss, layout, inputs | {"weights": weights}):
+        assert_fields(result, expected[0])
+        assert_gradients(grads, expected[1], inputs)
 
 
 @pytest.mark.parametrize("options", [{"reduction": "sum"}, {"reduction": "none"}, {"num_items_in_batch": 7}], ids=str)

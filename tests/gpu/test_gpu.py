@@ -231,6 +231,8 @@ def test_host_syncs(backend, count_syncs, dtype, train, size, skip_ignored):
     options = {"backend": backend, "memory_budget": size, "skip_ignored": skip_ignored}
     assert count_syncs(lambda: loss_head.linear_cross_entropy(**inputs, **options).loss) == skip_ignored
     assert count_syncs(lambda: loss_head.linear_cross_entropy(**inputs, **options, grad_samples=9).loss) == skip_ignored
+    sampled = options | {"grad_tolerance": 0.1}
+    assert count_syncs(lambda: loss_head.linear_cross_entropy(**inputs, **sampled).loss) == skip_ignored
     assert count_syncs(lambda: loss_head.token_logprobs(**rows, backend=backend).entropy) == 0
 
 
