@@ -4,6 +4,7 @@ Usage: actors.py FRAMEWORK MODEL OUT
 """
 
 import importlib.util
+import os
 import sys
 
 import torch
@@ -13,9 +14,12 @@ from harness import DEVICE
 
 
 def import_flash_attn():
-    """Imports its Python files without its compiled attention. Its cross entropy needs a GPU."""
+    """Imports its Python files without its compiled attention.
+
+    The kernel of its cross entropy needs a GPU. On the CPU only the served run, which replaces it, takes that branch.
+    """
     sys.modules["flash_attn"] = importlib.util.module_from_spec(importlib.util.find_spec("flash_attn"))
-    if DEVICE.type == "cpu":
+    if DEVICE.type == "cpu" and "LOSS_HEAD_RUN" not in os.environ:
         sys.modules["flash_attn.ops.triton.cross_entropy"] = None
 
 
