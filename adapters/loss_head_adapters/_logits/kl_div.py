@@ -35,14 +35,18 @@ def _can_serve(first: Any, target: Any, log_target: bool) -> bool:
     return is_pair and not (_learns(first) and _learns(target)) and first._is_servable() and target._is_servable()
 
 
+def _result_dtype(first: Tensor, target: Tensor) -> torch.dtype:
+    """Returns the dtype of torch's own `kl_div`, which autocast runs in FP32."""
+    return torch.float32 if torch.is_autocast_enabled(first.device.type) else torch.result_type(first, target)
+
+
 def _divergence(first: Any, target: Any, reduction: str) -> Tensor | None:
     """Returns KL(target‖first), or None if either head is also read in another way, which would take more GEMMs."""
     if not (first._call.passes.add_divergence() and target._call.passes.add_divergence()):
         return None
     student, teacher, beta = (target, first, 1.0) if _learns(target) else (first, target, 0.0)
     loss = linear_function("linear_jsd", student, teacher=teacher, beta=beta, reduction=reduction).loss
-    is_widened = torch.is_autocast_enabled(first.device.type)
-    return loss.to(torch.float32 if is_widened else torch.result_type(first, target))
+    return loss.to(_result_dtype(first, target))
 
 
 def _kl_div(function: Any, /, input: Any, target: Any, *args: Any, **options: Any) -> Tensor:
@@ -114,8 +118,7 @@ class _TermsNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Logits, target: Logits, log_target: bool) -> Tensor:
         ctx.set_materialize_grads(False)
-        is_widened = torch.is_autocast_enabled(first.device.type)
-        dtype = torch.float32 if is_widened else torch.result_type(first, target)
+        dtype = _result_dtype(first, target)
         # Autograd would hand these to an offloader, which would compute them.
         ctx.sides, ctx.terms = (first, target), functools.partial(_terms, dtype, log_target)
         layout = torch.empty(first.shape, dtype=dtype, device="meta")
