@@ -252,6 +252,14 @@ def test_host_syncs_of_divergences_and_ids(backend, count_syncs, train, skip_ign
         assert count_syncs(lambda p=selected: loss_head.token_logprobs(**rows, **p, backend=backend).id_logprobs) == 0
 
 
+@pytest.mark.parametrize("skip_ignored", [True, False])
+def test_host_syncs_of_a_mixture_with_the_teachers_logits(backend, count_syncs, skip_ignored):
+    inputs = head((2, 150), ignored=0.3) | {"teacher_logits": randn(2, 151, 400)[:, 1:]}
+    terms = {"ce_weight": 0.5, "tv_weight": randn(2, 150).abs(), "outputs": ["agreement"]}
+    options = {"backend": backend, "skip_ignored": skip_ignored}
+    assert count_syncs(lambda: loss_head.linear_jsd(**inputs, **terms, **options).loss) == skip_ignored
+
+
 def test_tf32_only_where_torch_allows_it(backend):
     inputs = head(width=256, dtype=FP32)
     exact = loss_head.linear_logprobs(**inputs, backend=backend).logprobs

@@ -100,6 +100,30 @@ def test_from_logits(launches_of):
     assert launches == ["new_zeros", "arange", "score_logits", "outputs", "arange", "logits_gradient"]
 
 
+@pytest.mark.parametrize("name", ["mixture", "tail", "sampled rows"])
+def test_no_tensor_is_made_from_a_list_on_the_host(monkeypatch, name):
+    """On a GPU the host would wait for the copy, and a CUDA graph could not hold it."""
+    seen = []
+
+    class Lists(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op is torch.ops.aten.lift_fresh.default and args[0].ndim > 0)
+            return op(*args, **(kwargs or {}))
+
+    teacher = {"teacher_logits": randn(2, 6, 400)[:, 1:], "ce_weight": 0.5, "tv_weight": 0.5, "outputs": ["agreement"]}
+    function, options, field = {
+        "mixture": (loss_head.linear_jsd, teacher, "loss"),
+        "tail": (loss_head.linear_logprobs, {"top_k": 3, "outputs": ["tail_logprob"]}, "tail_logprob"),
+        "sampled rows": (loss_head.linear_cross_entropy, {"grad_tolerance": 0.1}, "loss"),
+    }[name]
+    inputs = head((2, 5))
+    monkeypatch.setattr("loss_head._autograd.op.is_plain", lambda tensors: True)
+    with Lists():
+        getattr(function(**inputs, **options, backend="torch"), field).sum().backward()
+    assert len(seen) > 100
+    assert not any(seen)
+
+
 def test_a_bound_launch_is_tritons_own(tmp_path):
     command = [sys.executable, SUPPORT / "bound_launches.py"]
     process = subprocess.run(command, capture_output=True, text=True, env=environment(tmp_path))

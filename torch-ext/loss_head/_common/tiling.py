@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor
 
 MIB = 2**20
@@ -36,6 +37,13 @@ def even_rows(tokens: int, limit: int) -> int:
 def rows_in(values: Tensor, rows: slice) -> Tensor:
     """`values[rows]`, without a new view where that is all of them: a short call's time goes by its number of ops."""
     return values if rows.start == 0 and rows.stop == values.shape[0] else values[rows]
+
+
+def row_index(values: Tensor, rows: slice | Tensor) -> list[Tensor]:
+    """Returns an index for each leading dimension. Together they select `rows` without flattening `values`."""
+    leading = values.shape[:-1]
+    flat = rows if isinstance(rows, Tensor) else torch.arange(rows.start, rows.stop, device=values.device)
+    return [flat // math.prod(leading[dim + 1 :]) % size for dim, size in enumerate(leading)]
 
 
 def token_pitch(tokens: int) -> int:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._common.blocks import HardLabels, Logits, Mixture, Scored, UnscaledLogits, Upstream
 from .._common.options import Transform
 from .._common.terms import student_share, whole_terms
-from .._common.tiling import rows_in
+from .._common.tiling import row_index, rows_in
 from .._common.token_stats import IGNORED, Stat, Wanted
 from .._common.top_keys import from_keys
 from .call import Call
@@ -84,7 +84,8 @@ def score_agreement(call: Call, rows: slice, size: int, models: tuple[UnscaledLo
     for keys, model in zip(top_keys.split(size), models):
         values, transform = model.values, Transform(log2_factor=math.log2(math.e))
         if model.positions is not None:  # The softcap keeps the order of the caller's logits.
-            values = torch.atleast_2d(values)[torch.unravel_index(model.positions, torch.atleast_2d(values).shape[:-1])]
+            values = torch.atleast_2d(values)
+            values = values[tuple(row_index(values, model.positions))]
         found = keys[:count].clone()
         call.backend.find_top(Logits(values, targets.clone(), shard.columns, shard.vocab, transform), found)
         keys[:count] = found

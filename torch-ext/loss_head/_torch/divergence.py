@@ -11,10 +11,10 @@ from torch import Tensor
 from .._common.blocks import Block, Mixture, UnscaledLogits
 from .._common.targets import targets_in
 from .._common.terms import ALIGNED_NATS, SHIFT_ROUNDING, fp16_unit, student_share
-from .._common.tiling import spans
+from .._common.tiling import row_index, spans
 from .._common.token_stats import IGNORED, LOWEST, Stat, Wanted
 from .ranks import join
-from .slabs import MAX_WORKSPACE, as_column, projected_logits, row_index, times_slope, to_unscaled_logits
+from .slabs import MAX_WORKSPACE, as_column, projected_logits, times_slope, to_unscaled_logits
 from .statistics import merge_slab
 from .tokens import new_token_stats
 

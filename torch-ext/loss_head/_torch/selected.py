@@ -9,11 +9,12 @@ from torch import Tensor
 
 from .._common.blocks import Logits, Scored, Selected, Upstream
 from .._common.terms import whole_terms
+from .._common.tiling import row_index
 from .._common.token_stats import IGNORED, LABEL_SLOT, LOWEST, NO_COLUMN, SUPPORT_SLOT, Stat
 from .._common.window import places_in
 from .gradients import non_target_gradient
 from .scores import normaliser
-from .slabs import as_column, row_index, row_spans, times_slope, to_unscaled_logits
+from .slabs import as_column, row_spans, times_slope, to_unscaled_logits
 
 
 def take_selected(selected: Selected, unscaled_logits: Tensor, first: int) -> None:

@@ -13,7 +13,7 @@ from .._common.blocks import Block, Logits
 from .._common.matmul import matmul
 from .._common.options import Transform
 from .._common.terms import is_one
-from .._common.tiling import MIB, TILE_COLS, TILE_ROWS, spans
+from .._common.tiling import MIB, TILE_COLS, TILE_ROWS, row_index, spans
 
 # A slab's temporaries take at most this many bytes for each entry.
 _BYTES_PER_ENTRY = 20
@@ -67,13 +67,6 @@ def projected_logits(block: Block, rows: slice, cols: slice) -> Tensor:
     if block.bias is not None:
         raw += block.bias[cols]
     return to_unscaled_logits(raw, block.transform)
-
-
-def row_index(values: Tensor, rows: slice | Tensor) -> list[Tensor]:
-    """Returns an index for each leading dimension. Together they select `rows` without flattening `values`."""
-    leading = values.shape[:-1]
-    flat = rows if isinstance(rows, Tensor) else torch.arange(rows.start, rows.stop, device=values.device)
-    return [flat // math.prod(leading[dim + 1 :]) % size for dim, size in enumerate(leading)]
 
 
 def logits_slabs(logits: Logits) -> Iterator[tuple[slice, slice, tuple[Tensor | slice, ...], Tensor]]:
