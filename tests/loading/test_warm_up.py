@@ -449,3 +449,16 @@ def test_cpu_tensors_beside_a_gpu_are_no_fallback_even_if_strict(monkeypatch, pr
     loss = load(strict=True, warm_up=False).kernels.linear_cross_entropy(hidden, weight, labels).loss
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(hidden @ weight.T, labels))
     assert projections == []
+
+
+def test_the_line_at_exit_names_the_backend_that_served_cpu_tensors(monkeypatch):
+    from loss_head_adapters import patch_head
+    from loss_head_adapters._run.patcher import Patcher
+
+    monkeypatch.setattr("loss_head_adapters._loading.loaded.device_type", lambda: "cuda")
+    monkeypatch.setattr(Patcher, "report_at_exit", lambda _: None)
+    patcher, linear = Patcher({"strict": True}), torch.nn.Linear(16, 40)
+    with patcher.count(patch_head(linear, strict=True, warm_up=False), "patch_head") as patch:
+        torch.nn.functional.cross_entropy(linear(torch.randn(5, 16)), torch.arange(5)).backward()
+    assert patch.loaded.backend == "triton"
+    assert patcher.summary().text == "served 1 with patch_head on torch"

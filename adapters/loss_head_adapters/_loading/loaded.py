@@ -120,6 +120,14 @@ class Loaded:
             self._check_when_traced()
         return "torch" if self._auto == "torch" else "triton"
 
+    def backend_for(self, rows: torch.Tensor) -> Literal["triton", "torch"]:
+        """Returns the backend of the next call on these hidden states or logits."""
+        return "torch" if self._is_beside_gpu(rows) else self.backend
+
+    def _is_beside_gpu(self, rows: torch.Tensor) -> bool:
+        """Tensors on the CPU take the torch backend, which is no fallback, even in a process that has a GPU."""
+        return rows.is_cpu and self._device_type != "cpu"
+
     def warm_up(
         self,
         hidden_size: int,
@@ -188,8 +196,8 @@ class Loaded:
     def _checked_backend(self, asked: str, function: str, args: tuple[Any, ...], options: dict[str, Any]) -> str:
         """Returns the backend of a call that asks for "auto" or "triton". The first of each kind waits for a check."""
         rows = rows_of_call(args, options)
-        if asked == "auto" and rows is not None and rows.is_cpu and self._device_type != "cpu":
-            return "torch"  # That is the CPU's normal backend, and no fallback, even beside a GPU.
+        if asked == "auto" and rows is not None and self._is_beside_gpu(rows):
+            return "torch"
         if self._checks and rows is not None and rows.device.type == self._device_type:
             if torch.compiler.is_compiling():
                 self._check_when_traced((function,), dtype_of_call(rows))

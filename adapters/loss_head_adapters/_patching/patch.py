@@ -87,6 +87,7 @@ class Patch:
         self.step, self._stats = Progress(), Stats()
         self.warned: set[str] = set()
         self.dtypes: set[torch.dtype] = set()  # The GEMMs of the served calls have had these.
+        self.backends: set[str] = set()  # The served calls have run on these, except inside a compiled graph.
         self._cleanups: list[Callable[[], object]] = []
         self._register()
 
@@ -167,6 +168,7 @@ class Patch:
         result = getattr(self.loaded.kernels, function)(*args, **keywords)
         self._stats.served, self.step.is_served = self._stats.served + 1, True
         self.dtypes.add(dtype_of_call(args[0]))
+        self.backends.add(self.loaded.backend_for(args[0]))
         if is_head:
             keep_fp32_outputs()
         # Only backward shows whether the model learns from these results, or from another loss of full logits.

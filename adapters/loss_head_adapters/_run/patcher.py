@@ -104,8 +104,12 @@ class Patcher:
 
     def count(self, patch: _Patch, name: str, is_lazy: bool = False) -> _Patch:
         """Adds the patch's counts to the line at exit."""
-        source = patch if is_lazy else patch.loaded
-        self._records[id(patch.stats)] = _Record(name, lambda: source.backend, patch.stats, patch.warned, patch.dtypes)
+        source, used = patch if is_lazy else patch.loaded, patch.backends
+
+        def backend() -> str | None:
+            return " and ".join(sorted(used)) or source.backend
+
+        self._records[id(patch.stats)] = _Record(name, backend, patch.stats, patch.warned, patch.dtypes)
         self.report_at_exit()
         return patch
 
