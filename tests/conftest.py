@@ -10,7 +10,11 @@ import torch
 # kernel-builder runs the tests without pyproject.toml, so its `pythonpath` cannot name this folder.
 sys.path.insert(0, str(Path(__file__).with_name("support")))
 
-SLOWEST = ("test_kernels_compile", "test_two_ranks_learn_what_one_process_learns")
+SLOWEST = (
+    "test_kernels_compile",
+    "test_two_ranks_learn_what_one_process_learns",
+    "test_a_chain_gives_what_it_gives_on_dense_logits",
+)
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_GPU:

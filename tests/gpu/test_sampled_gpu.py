@@ -1,4 +1,4 @@
-"""`grad_samples` at sizes that fill the GPU, and in CUDA graphs."""
+"""Sampled gradients at sizes that fill the GPU, and in CUDA graphs."""
 
 import math
 
@@ -50,12 +50,16 @@ def test_a_given_budget_covers_the_sample(backend, tokens):
     assert torch.cuda.max_memory_allocated() - held < budget + 2**21
 
 
-@pytest.mark.parametrize("train", [None, ("hidden",)])
-def test_each_replay_of_a_cuda_graph_draws_anew(backend, train):
+@pytest.mark.parametrize(
+    ("train", "sampling"),
+    [(None, {"grad_samples": 30}), (("hidden",), {"grad_samples": 30}), (None, {"grad_tolerance": 0.5})],
+    ids=str,
+)
+def test_each_replay_of_a_cuda_graph_draws_anew(backend, train, sampling):
     inputs, upstream = language_head(train=train), {"logprobs": randn(150)}
 
     def step():
-        scores = loss_head.linear_logprobs(**inputs, grad_samples=30, skip_ignored=False, backend=backend)
+        scores = loss_head.linear_logprobs(**inputs, **sampling, skip_ignored=False, backend=backend)
         return gradients(scores, upstream, inputs)["hidden"]
 
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -127,5 +127,6 @@ def test_warmup_fills_the_cache_that_a_snapshots_job_reads(tmp_path):
     )
     filled = cached()
     assert filled
-    outcome = json.loads(run("report(warm_up=True)", tmp_path, TRITON_CACHE_DIR=tmp_path / "cache", **variables))
+    job = "report(warm_up=True)\nloaded._check_defaults()"
+    outcome = json.loads(run(job, tmp_path, TRITON_CACHE_DIR=tmp_path / "cache", **variables))
     assert (outcome["source"], outcome["backend"], cached()) == ("snapshot", "triton", filled)

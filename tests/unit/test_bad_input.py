@@ -240,7 +240,7 @@ def test_a_quantised_tensor_is_refused(name, argument):
     inputs = inputs_for(name)
     layer = torch.nn.Linear(1, 1, bias=False)
     layer.weight = torch.nn.Parameter(inputs[argument].detach())
-    quantization.quantize_(layer, quantization.Int8WeightOnlyConfig(version=2))
+    quantization.quantize_(layer, quantization.Int8WeightOnlyConfig(version=2, set_inductor_config=False))
     function = getattr(loss_head, name)
     torch.compiler.reset()
     for call in (function, torch.compile(function, backend="eager")):
