@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -96,24 +96,21 @@ def _entries_per_chunk(options: Options, inputs: Inputs, shape: torch.Size) -> i
     return step if step < shape[0] else None
 
 
-def _summed(loss: Any) -> Tensor:
+def _mapped(function: Callable[[Tensor], Tensor], scores: TokenScores) -> TokenScores:
+    return TokenScores(**{name: None if value is None else function(value) for name, value in vars(scores).items()})
+
+
+def _loss_of(scores: TokenScores, loss_fn: Any, data: Iterable[Any]) -> Tensor:
+    """`loss_fn` gets copies of the scores, which it may edit in place."""
+    loss = loss_fn(_mapped(torch.clone, scores), *data)
     if not isinstance(loss, Tensor) or not loss.is_floating_point():
         got = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
         raise TypeError(f"loss_fn must return a floating-point tensor, got {got}")
     return loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32))
 
 
-def _detached(scores: TokenScores) -> TokenScores:
-    return TokenScores(**{name: None if value is None else value.detach() for name, value in vars(scores).items()})
-
-
-def _copied(scores: TokenScores) -> TokenScores:
-    """`loss_fn` gets copies, which it may edit in place."""
-    return TokenScores(**{name: None if value is None else value.clone() for name, value in vars(scores).items()})
-
-
 def _whole(scores: TokenScores, loss_fn: Any, data: tuple[Any, ...]) -> Loss:
-    return Loss(_summed(loss_fn(_copied(scores), *data)), _detached(scores))
+    return Loss(_loss_of(scores, loss_fn, data), _mapped(torch.detach, scores))
 
 
 def _in_chunks(
@@ -130,10 +127,10 @@ def _in_chunks(
         leaves = {name: value.detach().requires_grad_() for name, value in learning.items()}
         # The slices of one tensor share its version, so editing one in place would invalidate the others' graphs.
         own = (whole if cut is None else cut[number].clone() for whole, cut in zip(data, slices))
-        loss = _summed(loss_fn(_copied(dataclasses.replace(scores, **leaves)), *own))
+        loss = _loss_of(dataclasses.replace(scores, **leaves), loss_fn, own)
         loss, upstream = gradients.of_scores(loss, list(leaves.values()))
         gradients.add([(score, grad) for score, grad in zip(learning.values(), upstream) if grad is not None])
         losses.append(loss)
-        pieces.append(_detached(scores))
+        pieces.append(_mapped(torch.detach, scores))
         del scores, learning  # A chunk that took no backward would hold its scratch during the next one.
     return losses, pieces

@@ -92,8 +92,13 @@ def _default_budget(options: Options, strategy: Strategy) -> int:
         return 256 * MIB if options.narrows_head else max(wanted, 256 * MIB)
     budget = trainable_budget(options, strategy)
     if strategy is Strategy.CHUNKS and not options.fp32_head:
-        return max(budget, min(budget_holding(options, _FAST_CHUNK_ROWS), budget + 256 * MIB))
+        return _raised_towards(_FAST_CHUNK_ROWS, budget, options)
     return budget
+
+
+def _raised_towards(rows: int, budget: int, options: Options) -> int:
+    """Returns the budget with up to 256 MiB more, as far as a chunk of this many rows needs that."""
+    return max(budget, min(budget_holding(options, rows), budget + 256 * MIB))
 
 
 def trainable_budget(options: Options, strategy: Strategy) -> int:
@@ -255,7 +260,7 @@ def loss_budget(options: Options) -> int:
     budget = budget_for(options, Strategy.CHUNKS)
     if options.budget is not None or options.fp32_head:
         return budget
-    return max(budget, min(budget_holding(options, _FAST_LOSS_ROWS), budget + 256 * MIB))
+    return _raised_towards(_FAST_LOSS_ROWS, budget, options)
 
 
 def loss_chunk_rows(options: Options, total: int) -> int:
