@@ -99,6 +99,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
+def imports_frozen():
+    from garbage import freeze_imports
+
+    freeze_imports()
+
+
+@pytest.fixture(autouse=True)
 def seeded_and_poisoned():
     """On the CPU, `torch.empty` gives NaN, so that reading what nothing wrote fails a test."""
     torch.manual_seed(0)

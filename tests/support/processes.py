@@ -15,8 +15,9 @@ RUN = [sys.executable, "-m", "loss_head_adapters", "run"]
 # No test measures time. This limit only turns a process that would never end into a failure.
 HANG_SECONDS = 900
 PRELUDE = """
-import json, sys, warnings
+import gc, json, sys, warnings
 import torch
+gc.freeze()  # The process would spend a fifth of its time collecting torch's objects as it exits.
 device = "cuda" if torch.cuda.is_available() else "cpu"
 hidden, weight = (torch.randn(rows, 16, device=device, requires_grad=True) for rows in (5, 40))
 labels = torch.arange(5, device=device)

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from garbage import freeze_imports
 from harness import DEVICE, assert_fields, assert_gradients, call, expect, gradients, leaves, randn, same_bits
 from processes import HANG_SECONDS
 
@@ -58,6 +59,7 @@ def _serve(rank, store, pipe):
     groups = {size: dist.new_group(list(range(RANKS - size, RANKS))) for size in (1, 2, 4)}
     while True:
         size, function, arguments = _receive(pipe)
+        freeze_imports()
         try:
             _send(pipe, (function(groups[size], *arguments), None))
         except Exception:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import tiny
 import trl_runs
+from garbage import freeze_imports
 from loss_head_adapters import patch_transformers, patch_trl, score
 
 ROWS = 8
@@ -133,6 +134,7 @@ def whole(parameter):
 
 def run_job(name, folder, ranks, strategy=None):
     """Patched under a strategy, and stock without."""
+    freeze_imports()
     kind, config, scored, options = JOBS[name]
     tiny.transformers.integrations.deepspeed.unset_hf_deepspeed_config()  # Or the model would start out in shards.
     model = tiny.model(**{key: value for key, value in config.items() if key != "lora"})

@@ -13,6 +13,7 @@ import torch
 
 import loss_head
 import tiny
+from garbage import freeze_imports
 from loss_head_adapters import FallbackWarning, patch_trl
 from patching import no_logits
 
@@ -144,6 +145,7 @@ def serving(functions, makes_logits=False, **load_options):
 
 
 def check(name, folder):
+    freeze_imports()
     expected = train(build(name, folder))
     with serving(RUNS[name][-1], makes_logits=RUNS[name][0] in SAMPLING):  # Sampling needs the last token's logits.
         tiny.assert_same_training(train(build(name, folder)), expected)
