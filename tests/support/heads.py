@@ -6,6 +6,7 @@ import warnings
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -26,6 +27,14 @@ def new_batch(dtype=FP32, seed=0):
     generator = torch.Generator().manual_seed(seed)
     hidden = torch.randn(BATCH, LENGTH, WIDTH, generator=generator).to(DEVICE, dtype).requires_grad_()
     return hidden, torch.randint(VOCAB - 5, (BATCH, LENGTH), generator=generator).to(DEVICE)
+
+
+def loss(z, y):
+    return functional.cross_entropy(z.flatten(0, 1), y.flatten())
+
+
+def picked(z, y):
+    return z.log_softmax(-1).gather(-1, y[..., None])
 
 
 def outcome(program, head, hidden, labels):
