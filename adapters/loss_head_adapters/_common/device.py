@@ -58,7 +58,7 @@ def why_no_gpu() -> str | None:
     try:
         torch.cuda.init()
     except Exception as error:
-        return describe(error)
+        return describe(error).removeprefix(f"{type(error).__name__}: ")
     return None
 
 
