@@ -172,7 +172,8 @@ def test_a_loss_may_edit_its_arguments_and_hook_them(size):
         scores.logprobs.register_hook(lambda grad: seen.append(len(grad)))
         return scores.logprobs.mul_(2) * weights.clamp_(-1, 1)
 
-    result = run(inputs, loss_fn, weights.clone(), memory_budget=size)
+    result = run(inputs, loss_fn, given := weights.clone(), memory_budget=size)
+    assert same_bits(given, weights)
     upstream = {"loss": tensor(1.0)}
     exact, expected = expect(LOSS, inputs, upstream, loss_fn=weighted, data=[2 * weights.clamp(-1, 1)])
     assert_gradients(gradients(result, upstream, inputs), expected, inputs)
@@ -211,11 +212,47 @@ def test_only_the_data_learns():
 
 @pytest.mark.parametrize("name", ["logprobs", "entropy"])
 @pytest.mark.parametrize("learns", [False, True])
-def test_a_term_that_the_loss_does_not_return_cannot_lose_its_gradient(name, learns):
-    kept, weights = [], randn(TOKENS).requires_grad_(learns)
-    loss = run(head(TOKENS), lambda s, w: kept.append(getattr(s, name).sum()) or s.logprobs * w, weights).loss
+@pytest.mark.parametrize("how", ["backward", "grad", "a later backward"])
+def test_a_term_that_the_loss_does_not_return_cannot_lose_its_gradient(name, learns, how):
+    inputs, kept, weights = head(TOKENS), [], torch.ones(TOKENS, device=DEVICE, requires_grad=learns)
+    loss = run(inputs, lambda s, w: kept.append(getattr(s, name).sum()) or s.logprobs * w, weights).loss
+    uses = {
+        "backward": lambda: (loss + 0.001 * sum(kept)).backward(),
+        "grad": lambda: torch.autograd.grad(loss + 0.001 * sum(kept), inputs["weight"]),
+        "a later backward": lambda: sum(kept).backward(),
+    }
+    loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="loss_fn did not return"):
-        (loss + sum(kept)).backward()
+        uses[how]()
+
+
+def test_a_slice_whose_gradient_is_only_rounding_beside_a_tensor_that_learns():
+    """At the first step of RL the policy is its reference, and a group with equal rewards has no advantage."""
+    inputs, coefficient, advantages = head(TOKENS), tensor(0.04).requires_grad_(), randn(TOKENS)
+    reference = loss_head.linear_logprobs(**inputs).logprobs.detach() + 1e-6 * randn(TOKENS)
+    advantages[:200] = 0
+
+    def loss_fn(scores, reference, advantages):
+        gap = reference - scores.logprobs
+        return (coefficient * (gap.exp() - gap - 1) - advantages * scores.logprobs) / TOKENS
+
+    compare(
+        LOSS, inputs, {"loss": tensor(1 / 3)}, loss_fn=loss_fn, data=[reference, advantages], memory_budget=ONE_CHUNK
+    )
+
+
+def test_fp32_ops_of_the_loss_keep_their_backward_out_of_autocast():
+    inputs, weights = head(TOKENS, dtype=FP32), randn(TOKENS)
+
+    def loss_fn(scores, weights):
+        with torch.autocast(DEVICE.type, enabled=False):
+            return scores.logprobs[None] @ (weights[:, None] * 1e6) / 1e6  # The weights overflow fp16.
+
+    with torch.autocast(DEVICE.type, FP16):
+        result = run(inputs, loss_fn, weights)
+    upstream = {"loss": tensor(1.0)}
+    expected = expect(LOSS, inputs, upstream, loss_fn=weighted, data=[weights])[1]
+    assert_gradients(gradients(result, upstream, inputs), expected, inputs, 2e-2)
 
 
 def test_a_second_derivative_raises():

@@ -101,8 +101,8 @@ def _mapped(function: Callable[[Tensor], Tensor], scores: TokenScores) -> TokenS
 
 
 def _loss_of(scores: TokenScores, loss_fn: Any, data: Iterable[Any]) -> Tensor:
-    """`loss_fn` gets copies of the scores, which it may edit in place."""
-    loss = loss_fn(_mapped(torch.clone, scores), *data)
+    """`loss_fn` gets copies of the scores and of the data that is cut, which it may edit in place."""
+    loss = loss_fn(_mapped(torch.clone, scores), *[value.clone() if _is_cut(value) else value for value in data])
     if not isinstance(loss, Tensor) or not loss.is_floating_point():
         got = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
         raise TypeError(f"loss_fn must return a floating-point tensor, got {got}")
@@ -124,11 +124,10 @@ def _in_chunks(
         options, inputs = gradients.chunk(slice(first * size, (first + count) * size))
         scores = shaped_scores(run_scores(linear_op, options, inputs), (count, *shape[1:]))
         learning = {name: value for name, value in vars(scores).items() if value is not None and value.requires_grad}
-        leaves = {name: value.detach().requires_grad_() for name, value in learning.items()}
-        # The slices of one tensor share its version, so editing one in place would invalidate the others' graphs.
-        own = (whole if cut is None else cut[number].clone() for whole, cut in zip(data, slices))
-        loss = _loss_of(dataclasses.replace(scores, **leaves), loss_fn, own)
-        loss, upstream = gradients.of_scores(loss, list(leaves.values()))
+        given = gradients.for_loss(list(learning.values()))
+        own = (whole if cut is None else cut[number] for whole, cut in zip(data, slices))
+        loss = _loss_of(dataclasses.replace(scores, **dict(zip(learning, given))), loss_fn, own)
+        loss, upstream = gradients.of_scores(loss, given)
         gradients.add([(score, grad) for score, grad in zip(learning.values(), upstream) if grad is not None])
         losses.append(loss)
         pieces.append(_mapped(torch.detach, scores))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ _OF_STATES = "hidden", "low_hidden"
 # sizes add up to about this, which leaves room in fp16 both ways.
 _FP16_UPSTREAM = 2.0**10
 _FP16_LOSS_SCALE = 2.0**16  # GradScaler starts with this one.
+_Graph = tuple[Tensor, list[Tensor]]  # A chunk's loss, and the scores that it was made from.
 
 
 class ChunkGradients:
@@ -43,7 +43,8 @@ class ChunkGradients:
             is_narrow = name in _OF_STATES and not self._is_fp16  # Each of these rows is written once.
             dtype = plain[name].dtype if is_narrow else torch.float32
             self._sums[name] = plain[name].new_zeros(plain[name].shape, dtype=dtype)
-        self._upstream: list[Tensor] = []  # During a backward, this holds the gradient of the whole loss.
+        self._learning = [getattr(inputs, name) for name in self._wanted]
+        self._graphs: list[_Graph] = []  # These chunks' losses also lead to other tensors that learn.
         self._weight_scale: Tensor | None = None  # In fp16, the sum of dW is this many times too large.
 
     def chunk(self, rows: slice) -> tuple[Options, Inputs]:
@@ -56,23 +57,28 @@ class ChunkGradients:
         seed = None if own["seed"] is None else own["seed"] + rows.start * 2**12  # Chunks get different seeds.
         return self._options, Inputs(**{**own, **self._leaves, "seed": seed, "grad_buffer": self._sums.get("weight")})
 
+    def for_loss(self, scores: list[Tensor]) -> list[Tensor]:
+        """Returns a chunk's scores in a graph of their own, whose backward does not run the head's."""
+        return list(_Scores.apply(scores, *self._learning)) if scores else []
+
     def of_scores(self, loss: Tensor, scores: list[Tensor]) -> tuple[Tensor, Sequence[Tensor | None]]:
-        """Returns a chunk's loss, and its gradient for each of the `scores`, which are leaves.
+        """Returns a chunk's loss, and its gradient for each of the `scores`, which come from `for_loss`.
 
         The loss keeps its graph only if that also leads to other tensors that learn.
         """
-        has_others = loss.requires_grad and _reaches_other_leaves(loss, scores)
+        has_others = loss.requires_grad and _reaches_other_leaves(loss, scores[0].grad_fn if scores else None)
         found: Sequence[Tensor | None] = [None] * len(scores)
         if loss.requires_grad and scores:
             device = loss.device.type
             may_underflow = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
-            found = torch.autograd.grad(loss, scores, retain_graph=has_others or may_underflow, allow_unused=True)
-            if may_underflow:  # The loss's own fp16 ops need a loss scale too, unless that makes them overflow.
-                scale = torch.full_like(loss, _FP16_LOSS_SCALE)
-                scaled = torch.autograd.grad(loss, scores, scale, retain_graph=has_others, allow_unused=True)
-                found = [x if x is None else torch.where(y.isfinite(), y / scale, x) for x, y in zip(found, scaled)]
-        for score, grad in zip(scores, found):
-            score.register_hook(functools.partial(_refuse_other_uses, grad if has_others else None, self._upstream))
+            with torch.autocast(device, enabled=False):  # Autocast would narrow the backward of the loss's FP32 ops.
+                found = torch.autograd.grad(loss, scores, retain_graph=has_others or may_underflow, allow_unused=True)
+                if may_underflow:  # The loss's own fp16 ops need a loss scale too, unless that makes them overflow.
+                    scale = torch.full_like(loss, _FP16_LOSS_SCALE)
+                    scaled = torch.autograd.grad(loss, scores, scale, retain_graph=has_others, allow_unused=True)
+                    found = [x if x is None else torch.where(y.isfinite(), y / scale, x) for x, y in zip(found, scaled)]
+            if has_others:
+                self._graphs.append((loss, scores))
         return loss if has_others else loss.detach(), found
 
     def add(self, upstream: list[tuple[Tensor, Tensor]]) -> None:
@@ -101,44 +107,52 @@ class ChunkGradients:
         if self._weight_scale is not None and "weight" in self._sums:
             self._sums["weight"].div_(self._weight_scale)
         sums = [self._shard.own_tokens(total) if name in _OF_STATES else total for name, total in self._sums.items()]
-        inputs, buffer = [getattr(self._given, name) for name in self._wanted], self._given.grad_buffer
-        buffers = [buffer if name == "weight" else None for name in self._wanted]
-        return without_offloading(_Attached.apply, loss, sums, buffers, self._upstream, *inputs)
+        buffers = [self._given.grad_buffer if name == "weight" else None for name in self._wanted]
+        return without_offloading(_Attached.apply, loss, sums, buffers, self._graphs, *self._learning)
 
 
-def _reaches_other_leaves(loss: Tensor, own: list[Tensor]) -> bool:
-    """The search goes back from the loss, and ends at the first leaf that is not one of `own`."""
-    unseen, seen, ids = [loss.grad_fn], set(), set(map(id, own))
+def _reaches_other_leaves(loss: Tensor, own: Any) -> bool:
+    """The search goes back from the loss, stops at the node `own`, and ends at the first leaf."""
+    unseen, seen = [loss.grad_fn], {own}
     while unseen:
         node = unseen.pop()
         sources = [source for source, _ in node.next_functions if source is not None] if node is not None else []
-        if not sources and id(getattr(node, "variable", None)) not in ids:
+        if not sources:
             return True
         unseen += [source for source in sources if source not in seen]
         seen.update(sources)
     return False
 
 
-def _refuse_other_uses(expected: Tensor | None, upstream: list[Tensor], arrived: Tensor | None) -> None:
-    """The gradient of a chunk's scores has been used already, so a later backward may only bring the same again."""
-    if arrived is None:
-        return
-    if expected is not None and upstream:
-        expected = expected * upstream[0]
-        # The two may differ by the rounding of any 16-bit ops in the loss.
-        if not (arrived - expected).norm() > 0.02 * expected.norm() or not arrived.isfinite().all():
-            return
-    raise RuntimeError(
-        "backward has reached scores of linear_loss through a term that loss_fn did not return. Return that term too, "
-        "or detach it"
-    )
+class _Scores(torch.autograd.Function):
+    """The loop has used the gradient of these scores already, so a backward may bring only that of the returned loss.
+
+    The node takes the call's inputs, so that every backward that is meant for them comes through it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, scores: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.of_loss = {}  # For a backward that is under way, `_Attached` puts the returned loss's part here.
+        return tuple(score.detach() for score in scores)
+
+    @staticmethod
+    def backward(ctx: Any, *arrived: Tensor | None) -> tuple[None, ...]:
+        for got, expected in zip(arrived, ctx.of_loss.pop(torch._C._current_graph_task_id(), [None] * len(arrived))):
+            # The same ops have computed both, so they differ at most by the order of a GPU's atomic sums.
+            if got is not None and (expected is None or (got - expected).norm() > 1e-5 * expected.norm()):
+                raise RuntimeError(
+                    "backward has reached scores of linear_loss through a term that loss_fn did not return. "
+                    "Return that term too, or detach it"
+                )
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Attached(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, sums: Any, buffers: Any, upstream: list[Tensor], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, sums: Any, buffers: Any, graphs: list[_Graph], *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*sums)
-        ctx.buffers, ctx.upstream, ctx.dtypes = buffers, upstream, [value.dtype for value in inputs]
+        ctx.buffers, ctx.graphs, ctx.dtypes = buffers, graphs, [value.dtype for value in inputs]
         return loss.clone()
 
     @staticmethod
@@ -147,11 +161,14 @@ class _Attached(torch.autograd.Function):
             raise RuntimeError("linear_loss has no second derivatives, so its backward cannot take create_graph=True")
         gradients: list[Tensor | None] = []
         factor = upstream.float()
-        ctx.upstream[:] = [factor]
         for total, buffer, dtype in zip(ctx.saved_tensors, ctx.buffers, ctx.dtypes):
             if buffer is not None:
                 buffer.addcmul_(total, factor)
             # With one dimension the factor makes the product FP32, which is then rounded once and takes no copy.
             out = None if buffer is not None else torch.empty_like(total, dtype=dtype)
             gradients.append(None if out is None else torch.mul(total, factor[None], out=out))
+        for loss, scores in ctx.graphs:
+            node: Any = scores[0].grad_fn
+            own = torch.autograd.grad(loss, scores, upstream.to(loss.dtype), retain_graph=True, allow_unused=True)
+            node.of_loss = {torch._C._current_graph_task_id(): own}
         return upstream, None, None, None, *gradients
