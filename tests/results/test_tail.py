@@ -6,7 +6,20 @@ import pytest
 import torch
 
 import loss_head
-from harness import BF16, FP16, FP32, TWO_BLOCKS, compare, head, head_for, logits, tensor, token_ids
+from harness import (
+    BF16,
+    FP16,
+    FP32,
+    TWO_BLOCKS,
+    compare,
+    head,
+    head_for,
+    logits,
+    randn,
+    relative_error,
+    tensor,
+    token_ids,
+)
 
 LOGPROBS, TAIL = "linear_logprobs", {"outputs": ("entropy", "tail_logprob")}
 
@@ -45,9 +58,31 @@ def test_it_takes_no_gemm_of_its_own(backend, gemms, size, expected):
     assert gemms(inputs) <= expected
 
 
-def test_it_compiles_into_one_graph(backend):
+@pytest.mark.parametrize("tolerance", [None, 0.003])
+@pytest.mark.parametrize("source", ["ids beside a metric", "top_k"])
+def test_near_a_teacher_a_second_pass_costs_no_digits(backend, gemms, source, tolerance):
+    """The gradients of the ids and of the tail nearly cancel there."""
+    inputs = head() | {"labels": None}
+    logprobs = (inputs["hidden"].double() @ inputs["weight"].double().T).log_softmax(1)
+    top = logprobs.topk(4)
+    exact = torch.cat((top.values, logprobs.scatter(1, top.indices, -math.inf).logsumexp(1, True)), 1)
+    teacher = (exact.detach() + 0.01 * randn(150, 5)).softmax(1)
+    asked = {"top_k": 4} if source == "top_k" else {"ids": top.indices}
+    outputs = ["tail_logprob", *([] if source == "top_k" else ["mean_logits"])]
+    scores = loss_head.linear_logprobs(**inputs, **asked, outputs=outputs, grad_tolerance=tolerance, backend=backend)
+    ours = torch.cat(
+        (scores.top_logprobs if source == "top_k" else scores.id_logprobs, scores.tail_logprob[:, None]), 1
+    )
+    leaves = inputs["hidden"], inputs["weight"]
+    actual, expected = (torch.autograd.grad((teacher * each).sum(), leaves) for each in (ours, exact))
+    assert max(relative_error(one, other.double()) for one, other in zip(actual, expected)) < 1e-2
+    assert gemms(inputs) <= 4
+
+
+@pytest.mark.parametrize("asked", ["ids", "top_k"])
+def test_it_compiles_into_one_graph(backend, asked):
     torch.compiler.reset()
-    inputs = head(9, dtype=FP32) | {"ids": token_ids((9,), 5, 400)}
+    inputs = head(9, dtype=FP32) | {asked: token_ids((9,), 5, 400) if asked == "ids" else 5}
 
     def tail():
         return loss_head.linear_logprobs(**inputs, **TAIL, backend=backend).tail_logprob

@@ -27,15 +27,35 @@ def run_scores(run: Run, options: Options, inputs: Inputs) -> TokenScores:
         return TokenScores(**{"logprobs": None, **{name: getattr(outputs, name) for name in options.outputs}})
     if not options.supported and not [name for name in options.outputs if name not in _IN_ONE_PASS]:
         return _with_tail(run, options, inputs)
-    # The other scores need the whole softmax, and the top k are known only after it. So the tail takes a second pass,
-    # and neither backward may overwrite what the other one needs.
-    options = options._replace(inplace_backward=False, donates=False)
-    names = tuple([name for name in options.outputs if name != "tail_logprob"])
-    scores = run_scores(run, options._replace(outputs=names), inputs)
-    options = options._replace(outputs=("tail_logprob",), supported=False, mixes_support=False, top_k=0)
-    inputs = inputs._replace(ids=scores.top_ids if inputs.ids is None else inputs.ids, support=None, use_support=None)
-    tail = _with_tail(run, options._replace(entropy_grad=False), inputs).tail_logprob
-    return dataclasses.replace(scores, tail_logprob=tail)
+    return _in_two_passes(run, options, inputs)
+
+
+def _in_two_passes(run: Run, options: Options, inputs: Inputs) -> TokenScores:
+    """The top k, a support and the metrics need the whole softmax, so they take a pass before the tail's.
+
+    Near a teacher the gradients of the ids and of the tail nearly cancel. The second pass therefore gives every score
+    that it can, so that they cancel before anything is rounded or sampled.
+    """
+    later = [name for name in options.outputs if name in (("tail_logprob",) if options.supported else _IN_ONE_PASS)]
+    earlier, is_of_top = tuple([name for name in options.outputs if name not in later]), inputs.ids is None
+    first = options._replace(outputs=earlier, inplace_backward=False, donates=False)
+    first = first._replace(entropy_grad=options.entropy_grad and "entropy" in earlier)
+    given = inputs if "id_logprobs" in earlier else inputs._replace(ids=None)
+    if options.supported or (options.top_k and not is_of_top):
+        # Both passes have a gradient. Neither may overwrite what the other needs, or judge a row by its own part.
+        scores = run_scores(run, first._replace(grad_tolerance=0.0), given)
+        options = options._replace(inplace_backward=False, donates=False, grad_tolerance=0.0)
+    else:
+        with torch.no_grad():
+            scores = run_scores(run, first.without_gradients(), given._replace(grad_buffer=None))
+    options = options._replace(outputs=(*later, "id_logprobs") if is_of_top else tuple(later), top_k=0)
+    options = options._replace(
+        supported=False, mixes_support=False, entropy_grad=options.entropy_grad and "entropy" in later
+    )
+    inputs = inputs._replace(ids=scores.top_ids if is_of_top else inputs.ids, support=None, use_support=None)
+    second = _with_tail(run, options, inputs)
+    top = {"top_logprobs": second.id_logprobs} if is_of_top else {}
+    return dataclasses.replace(scores, **{name: getattr(second, name) for name in later}, **top)
 
 
 def _with_tail(run: Run, options: Options, inputs: Inputs) -> TokenScores:

@@ -125,6 +125,11 @@ class Options(NamedTuple):
         """Which fields of `Gradients` backward will want."""
         return self.hidden_grad, self.weight_grad, self.bias_grad, self.low_hidden_grad, self.low_weight_grad
 
+    def without_gradients(self) -> Options:
+        return self._replace(
+            hidden_grad=False, weight_grad=False, bias_grad=False, low_hidden_grad=False, low_weight_grad=False
+        )
+
     @property
     def head_grad(self) -> bool:
         """Whether some gradient other than dX is wanted, and so needs dZ itself."""
