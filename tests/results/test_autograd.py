@@ -162,6 +162,13 @@ def test_second_backward_under_hooks_that_copy_small_tensors(backend):
         assert_gradients(actual, expect(LOGPROBS, inputs, upstream)[1], inputs)
 
 
+def test_a_batch_of_upstream_gradients_raises():
+    inputs = head(4)
+    logprobs = loss_head.linear_logprobs(**inputs).logprobs
+    with pytest.raises(NotImplementedError, match="one upstream gradient at a time"):
+        torch.autograd.grad(logprobs, inputs["hidden"], randn(3, 4), is_grads_batched=True)
+
+
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_a_gradient_that_vmap_hides_raises():
     hidden, weight, labels = head(tokens=(2, 4)).values()

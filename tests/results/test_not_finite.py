@@ -73,6 +73,15 @@ def test_scores(backend, source, supported, fault):
     assert not any(grad.isfinite().all() for grad in gradients(result, {"logprobs": randn(1)}, inputs).values())
 
 
+@pytest.mark.parametrize("fault", ["inf outside it", "NaN outside it"])
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_a_top_k_with_its_tail(backend, top_k, fault):
+    scores = loss_head.linear_logprobs(
+        **head_with(row_with(fault)), top_k=top_k, outputs=["tail_logprob"], backend=backend
+    )
+    assert_nothing_plausible([scores.logprobs, scores.top_logprobs, scores.tail_logprob])
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_cross_entropy(backend, reduction, fault):
@@ -85,6 +94,8 @@ def test_cross_entropy(backend, reduction, fault):
 @pytest.mark.parametrize("faulty", [["bias"], ["teacher_bias"], ["bias", "teacher_bias"]], ids=str)
 def test_divergence(backend, faulty, beta, fault):
     inputs = pair(1, vocab=VOCAB) | dict.fromkeys(faulty, row_with(fault))
+    metrics = ["agreement", "total_variation"]
+    assert_nothing_plausible(loss_head.linear_jsd(**inputs, beta=beta, outputs=metrics, backend=backend))
     result = loss_head.linear_jsd(**inputs, beta=beta, backend=backend)
     assert_nothing_plausible(result)
     assert gradients(result, {"loss": randn()}, inputs)["hidden"].isnan().all()

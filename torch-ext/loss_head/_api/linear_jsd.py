@@ -148,7 +148,9 @@ def linear_jsd(
             term = torch.where(values[metric] == 0, 0, own - own.detach()) * values[metric].nan_to_num()
             term = term if reduction == "none" else term.sum()
             loss = loss + (term / count.clamp_min(1) if options.reduction == "mean" else term)
-    values.update({"entropy": found.entropy, **({"agreement": found.agreement} if "agreement" in metrics else {})})
+    values["entropy"] = found.entropy
+    if "agreement" in metrics:  # The entropy is NaN where either model has no softmax, and so no argmax.
+        values["agreement"] = found.agreement.masked_fill(found.entropy.isnan(), torch.nan)
     if reduction == "none":
         return Divergence(shaped(loss, shape), num_tokens=count, **{key: shaped(values[key], shape) for key in values})
     tokens = count.clamp_min(1)

@@ -47,3 +47,12 @@ def refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
         value is not None and forward_ad.unpack_dual(value).tangent is not None for value in tensors
     ):
         raise NotImplementedError("loss_head has no forward-mode derivatives, but an input carries a tangent")
+
+
+def refuse_batched(gradients: Sequence[Tensor]) -> None:
+    """Torch would stop at an internal assertion."""
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, gradients)):
+        raise NotImplementedError(
+            "loss_head takes one upstream gradient at a time, so it has no is_grads_batched=True or vectorize=True. "
+            "Loop over the gradients with retain_graph=True"
+        )

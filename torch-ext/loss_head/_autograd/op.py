@@ -24,7 +24,7 @@ from .._engine.tokens import mark_overwritten, saved_tokens
 from .._ops import add_op_namespace_prefix
 from . import flops, shapes
 from .context import check_backward, donates, restore, save, unless_changed
-from .eager import is_plain, records_graph, refuse_tangents
+from .eager import is_plain, records_graph, refuse_batched, refuse_tangents
 from .schema import flat_options, flat_results, is_absent, read_arguments, read_results, schema
 
 _GRADIENTS, _OUTPUTS = len(Gradients._fields), len(Outputs._fields)
@@ -170,6 +170,7 @@ class Op:
                     torch.autograd.graph.increment_version(buffer)
                 gradients = self._backward(options, inputs, saved, upstream, donates(ctx))
             else:
+                refuse_batched(given)
                 flops.tell_counters(_flop_formulas)
                 op = self._backward_op if buffer is None else self._backward_into_op
                 lists = list(saved), list(upstream[:_DIFFERENTIABLE])
