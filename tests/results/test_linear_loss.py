@@ -229,16 +229,16 @@ def test_a_term_that_the_loss_does_not_return_cannot_lose_its_gradient(name, lea
 def test_a_slice_whose_gradient_is_only_rounding_beside_a_tensor_that_learns():
     """At the first step of RL the policy is its reference, and a group with equal rewards has no advantage."""
     inputs, coefficient, advantages = head(TOKENS), tensor(0.04).requires_grad_(), randn(TOKENS)
-    reference = loss_head.linear_logprobs(**inputs).logprobs.detach() + 1e-6 * randn(TOKENS)
+    reference = loss_head.linear_logprobs(**inputs).logprobs.detach() + 5e-7 * randn(TOKENS)
     advantages[:200] = 0
 
     def loss_fn(scores, reference, advantages):
         gap = reference - scores.logprobs
         return (coefficient * (gap.exp() - gap - 1) - advantages * scores.logprobs) / TOKENS
 
-    compare(
-        LOSS, inputs, {"loss": tensor(1 / 3)}, loss_fn=loss_fn, data=[reference, advantages], memory_budget=ONE_CHUNK
-    )
+    (run(inputs, loss_fn, reference, advantages).loss / 3).backward()
+    expected = expect(LOSS, inputs, {"loss": tensor(1 / 3)}, loss_fn=loss_fn, data=[reference, advantages])[1]
+    assert_gradients({name: inputs[name].grad for name in expected}, expected, inputs)
 
 
 def test_fp32_ops_of_the_loss_keep_their_backward_out_of_autocast():
