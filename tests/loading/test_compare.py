@@ -67,7 +67,9 @@ def compare(folder, *options, edit="", after="", code=None, launcher=()):
 
 
 def test_a_plain_loop_agrees(tmp_path):
-    done, result = compare(tmp_path)
+    """It deletes a folder of its own in each step. That folder's file has the name of one of the user's."""
+    scratch = "os.mkdir('own'); open('own/train.py', 'w').write('x'); __import__('shutil').rmtree('own')"
+    done, result = compare(tmp_path, after=scratch)
     assert (done.returncode, result["agree"]) == (0, True), done.stdout + done.stderr
     stock, patched = result["stock"], result["patched"]
     assert (patched["served"], patched["declined"]) == (6, {})
@@ -119,15 +121,22 @@ def test_a_program_that_does_not_train(tmp_path, code, messages):
 @pytest.mark.parametrize(
     ("before", "after", "message"),
     [
-        ("", "torch.save(model.state_dict(), open('old', 'wb'))", "after step 1, before the program saved old"),
-        ("torch.save(model.state_dict(), 'old')", "", "about to save old, and had taken no optimizer step"),
+        ("", "torch.save(model.state_dict(), open('out/old', 'wb'))", "step 1, before the program could save out/old"),
+        ("", "open('new', 'w').write('x'); os.replace('new', 'out/old')", "before the program could save out/old"),
+        ("", "os.rename('out', 'backup')", "before the program could move out"),
+        ("", "os.remove('out/old')", "before the program could delete out/old"),
+        ("torch.save(model.state_dict(), 'out/old')", "", "about to save out/old, and had taken no optimizer step"),
+        ("__import__('shutil').rmtree('out')", "", "about to delete out, and had taken no optimizer step"),
     ],
 )
-def test_a_file_of_the_users_is_kept(tmp_path, before, after, message):
-    (tmp_path / "old").write_text("weights")
+def test_the_files_of_the_user_are_kept(tmp_path, before, after, message):
+    (tmp_path / "out" / "step-9").mkdir(parents=True)
+    files = tmp_path / "out" / "old", tmp_path / "out" / "step-9" / "model.safetensors"
+    for file in files:
+        file.write_text("weights")
     done, _ = compare(tmp_path, code=LOOP.format(edit="", after=after).replace("for step", f"{before}\nfor step"))
     assert message in done.stdout + done.stderr
-    assert (tmp_path / "old").read_text() == "weights"
+    assert [file.read_text() for file in files] == ["weights"] * 2
 
 
 def test_a_closure_and_an_evaluation_under_sampled_gradients(tmp_path):

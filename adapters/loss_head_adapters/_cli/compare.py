@@ -55,8 +55,8 @@ def compare(command: Sequence[str], options: dict[str, Any], steps: int, as_json
         verdict = f"The runs differ in {gap.place}, and two stock runs agree: loss-head changes this program's results."
     summaries = {"stock": _summary(stock), "patched": _summary(patched)}
     print(_table(summaries["stock"], summaries["patched"], patched[0].device))
-    if stock[0].saving:
-        print(f"Each run was stopped after step {len(stock[0].losses)}, before the program saved {stock[0].saving}.")
+    if stock[0].action:
+        print(f"Each run was stopped after step {len(stock[0].losses)}, before the program could {stock[0].action}.")
     print(f"The patched run {reporter.summary or 'served 0'}.\n{verdict}")
     if as_json:
         summaries["patched"] |= {"served": served, "declined": reporter.declined}

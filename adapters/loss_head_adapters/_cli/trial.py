@@ -45,10 +45,10 @@ def run_steps(name: str, command: Sequence[str], options: dict[str, Any], steps:
             status, records = _follow(name, process, Path(folder), steps)
         finally:
             _kill(process, f"{VARIABLE}={settings}")
-        saving = next((record.saving for record in records if record.saving), None)
-        records = [record._replace(saving=saving) for record in records if record.losses]
-        if saving and not records:
-            raise LoadError(f"the program was about to save {saving}, and had taken no optimizer step to compare")
+        action = next((record.action for record in records if record.action), None)
+        records = [record._replace(action=action) for record in records if record.losses]
+        if action and not records:
+            raise LoadError(f"the program was about to {action}, and had taken no optimizer step to compare")
         if status or not records:
             output.seek(0)
             lines = output.read().decode(errors="replace").splitlines()[-_SHOWN_LINES:]

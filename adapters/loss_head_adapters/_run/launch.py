@@ -15,7 +15,7 @@ from typing import Any
 
 from .._common.errors import LoadError
 from .libraries import HOOKS
-from .recorder import SAVERS
+from .saving import SAVERS
 
 _STARTUP = str(Path(__file__).resolve().with_name("startup"))
 

@@ -21,18 +21,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .._patching.patch import Patch
 from .._patching.replacing import replace
 from .patcher import Patcher
+from .saving import SaveGuard
 
 VARIABLE = "LOSS_HEAD_COMPARE"
-# For each module, the functions through which programs save a model.
-SAVERS = {
-    "torch": ("save",),
-    "torch.distributed.checkpoint": ("save", "async_save"),
-    "safetensors.torch": ("save_file",),
-    "transformers.modeling_utils": ("PreTrainedModel.save_pretrained",),
-    "transformers.trainer": ("Trainer.save_model", "Trainer._save_checkpoint"),
-    "peft.peft_model": ("PeftModel.save_pretrained",),
-}
-_CHECKPOINTS = ".pt", ".pth", ".ckpt", ".safetensors", ".distcp"
 _Stock = Callable[..., Any]
 
 
@@ -58,7 +49,7 @@ class Record(NamedTuple):
     is_fp32: bool
     summary: str
     is_stopped: bool  # The process waits to be ended.
-    saving: str | None  # It has stopped because it was about to save this.
+    action: str | None  # It has stopped because it was about to do this, such as "save weights.pt".
 
 
 class Recorder:
@@ -70,12 +61,11 @@ class Recorder:
         self._loss_scale, self._peak, self._since = 1.0, 0, time.perf_counter()
         self._first_optimizer: Any = None
         self._trainer_pid: int | None = None  # This process has begun to train. Its forked workers have not.
+        self._guard = SaveGuard(settings.started, lambda: self._trainer_pid == os.getpid(), self._stop)
 
     def watch(self, module: ModuleType) -> None:
         """Takes a module that the program has just imported."""
-        for path in SAVERS.get(module.__name__, ()):
-            owner, _, name = path.rpartition(".")
-            replace(getattr(module, owner) if owner else module, name, self._save, lambda: True)
+        self._guard.watch(module)
         if module is not torch:
             return
         random.seed(0)
@@ -89,7 +79,6 @@ class Recorder:
         replace(torch.nn.utils, "get_total_norm", self._clip, lambda: True)
         if self._patcher.options.get("grad_samples") or self._patcher.options.get("grad_tolerance"):
             replace(Patch, "run", _keeping_random_state, lambda: True)
-        sys.addaudithook(self._before_open)
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
 
     def _backward(self, theirs: _Stock, tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -131,31 +120,7 @@ class Recorder:
         self._write(False, None)
         self._since = time.perf_counter()
 
-    def _save(self, theirs: _Stock, *args: Any, **kwargs: Any) -> Any:
-        """Before it trains, a program may save what it has prepared. Pickling saves to memory at any time."""
-        target: Any = (*args[1:], *kwargs.values(), None)[0]
-        is_path = isinstance(target, (str, os.PathLike))
-        if not hasattr(target, "getvalue") and (self._is_training or (is_path and self._is_users(target))):
-            self._stop(os.fsdecode(target) if is_path else "its model")
-        return theirs(*args, **kwargs)
-
-    def _before_open(self, event: str, args: tuple[Any, ...]) -> None:
-        """Opening a file to write it would empty it, before any of `SAVERS` is called."""
-        if event == "open" and args[2] & os.O_TRUNC and not isinstance(args[0], int):
-            path = os.fsdecode(args[0])
-            # A checkpoint is kept if it is the user's or training has begun, and any other file if both hold.
-            if path.endswith(_CHECKPOINTS) + self._is_training + self._is_users(path) >= 2:
-                self._stop(path)
-
-    @property
-    def _is_training(self) -> bool:
-        return self._trainer_pid == os.getpid()
-
-    def _is_users(self, path: Any) -> bool:
-        files = [os.path.join(path, name) for name in os.listdir(path)] if os.path.isdir(path) else [path]
-        return any(os.path.isfile(file) and os.path.getmtime(file) < self.settings.started for file in files)
-
-    def _write(self, is_stopped: bool, saving: str | None) -> None:
+    def _write(self, is_stopped: bool, action: str | None) -> None:
         if torch.cuda.is_initialized():
             peak, device = torch.cuda.max_memory_allocated(), torch.cuda.get_device_name()
         else:
@@ -165,7 +130,7 @@ class Recorder:
         losses, norms, seconds, counts = ([step[field] for step in self._steps] for field in range(4))
         served = counts, summary.declined, summary.is_fp32, summary.text
         record = Record(
-            int(os.environ.get("RANK", 0)), losses, norms, seconds, self._peak, device, *served, is_stopped, saving
+            int(os.environ.get("RANK", 0)), losses, norms, seconds, self._peak, device, *served, is_stopped, action
         )
         path = os.path.join(self.settings.folder, str(os.getpid()))
         with contextlib.suppress(FileNotFoundError):  # A rank on another machine has no such folder.
@@ -173,9 +138,9 @@ class Recorder:
                 json.dump(record, file)
             os.replace(path, f"{path}.json")
 
-    def _stop(self, saving: str | None) -> NoReturn:
+    def _stop(self, action: str | None) -> NoReturn:
         """Waits to be killed, because the other ranks may still need this one's connections to end their step."""
-        self._write(True, saving)
+        self._write(True, action)
         with contextlib.suppress(OSError):
             while True:
                 time.sleep(1)

@@ -1,0 +1,75 @@
+"""Inside a program under `loss-head compare`: stops it before it saves a model or destroys a file of the user's."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from .._patching.replacing import replace
+
+# For each module, the functions through which programs save a model. Some of them write without Python's `open`.
+SAVERS = {
+    "torch": ("save",),
+    "torch.distributed.checkpoint": ("save", "async_save"),
+    "safetensors.torch": ("save_file",),
+    "transformers.modeling_utils": ("PreTrainedModel.save_pretrained",),
+    "transformers.trainer": ("Trainer.save_model", "Trainer._save_checkpoint"),
+    "peft.peft_model": ("PeftModel.save_pretrained",),
+}
+_CHECKPOINTS = ".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin"
+# For each of Python's audit events that can destroy a file, this says what it does to each of its first arguments.
+_ACTIONS = {
+    "open": ("save",),
+    "os.truncate": ("save",),
+    "os.rename": ("move", "save"),
+    "os.remove": ("delete",),
+    "shutil.rmtree": ("delete",),
+}
+
+
+class SaveGuard:
+    """Files from before the time `started` are the user's. `stop` gets the action, such as "delete old.pt"."""
+
+    def __init__(self, started: float, is_training: Callable[[], bool], stop: Callable[[str], None]) -> None:
+        self._started, self._is_training, self._stop = started, is_training, stop
+
+    def watch(self, module: ModuleType) -> None:
+        """Takes a module that the program has just imported."""
+        for path in SAVERS.get(module.__name__, ()):
+            owner, _, name = path.rpartition(".")
+            replace(getattr(module, owner) if owner else module, name, self._save, lambda: True)
+        if module.__name__ == "torch":
+            sys.addaudithook(self._audit)
+
+    def _save(self, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Before it trains, a program may save what it has prepared. Pickling saves to memory at any time."""
+        target: Any = (*args[1:], *kwargs.values(), None)[0]
+        path = os.fsdecode(target) if isinstance(target, (str, os.PathLike)) else None
+        if not hasattr(target, "getvalue") and (self._is_training() or (path and any(self._users_files(path)))):
+            self._stop(f"save {path or 'its model'}")
+        return theirs(*args, **kwargs)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        """Before it trains, a program may replace its old logs and settings, but no checkpoint."""
+        if event not in _ACTIONS or (event == "open" and not args[2] & os.O_TRUNC):
+            return
+        if event == "os.remove" and args[1] != -1:  # `rmtree` names its files within their folder, and has been seen.
+            return
+        for action, target in zip(_ACTIONS[event], args):
+            if isinstance(target, int):
+                continue
+            path, is_training = os.fsdecode(target), self._is_training()
+            saves_model = is_training and action == "save" and path.endswith(_CHECKPOINTS)
+            if saves_model or any(is_training or file.endswith(_CHECKPOINTS) for file in self._users_files(path)):
+                self._stop(f"{action} {path}")
+
+    def _users_files(self, path: str) -> Iterator[str]:
+        """Yields those at or under `path`. An empty lock file and Python's bytecode hold nothing to lose."""
+        inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+        for file in inside if os.path.isdir(path) else [path]:
+            is_kept = os.path.isfile(file) and os.path.getsize(file) and not file.endswith(".pyc")
+            if is_kept and os.path.getmtime(file) < self._started:
+                yield file
