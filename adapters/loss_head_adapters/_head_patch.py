@@ -47,13 +47,13 @@ def patch_head(
 
 
 class HeadForward:
-    """Runs a call of the head, or of a copy of it, given its previous forward."""
+    """Runs a call of the head, or of a copy of it, given its previous forward. It sees no call of the model."""
 
-    def __init__(self, patch: ModelPatch, may_be_dense: bool) -> None:
+    def __init__(self, patch: ModelPatch, may_be_dense: bool, may_raise: bool = True) -> None:
         from ._logits import Forward, Head
 
         self._patch = patch
-        self._head, self._forward = Head(patch, may_be_dense), Forward()  # No call of the model is known to us.
+        self._head, self._forward = Head(patch, may_be_dense), Forward(may_raise=may_raise)
 
     def check_steps(self, linear: nn.Module) -> None:
         """Reports an optimizer that steps the head although the model has never called it."""

@@ -270,6 +270,7 @@ UNNAMED = "served 0; no model has a head named lm_head. Name the head's attribut
         ("--strict", "output critic", 1, UNNAMED + FAILS),
         ("--strict", "lm_head weight", 1, f"served 0; the program trains without reading its head's output.*{FAILS}"),
         ("", "lm_head dense", 0, "served 0 with patch_head; declined 2: pow needs dense logits"),
+        ("--strict", "lm_head dense", 1, f"served 0 with patch_head; declined 2: pow needs dense logits{FAILS}"),
         ("--strict", "classifier trains", 0, None),
     ],
 )

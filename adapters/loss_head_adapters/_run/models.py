@@ -92,7 +92,7 @@ class Models:
                 self._fault = f"the kernels cannot take the place of {self._name}: {fault}"
                 return
             head = inner[-1]
-        self._wrap(head, self._head_patch, HeadForward(self._head_patch, may_be_dense=True))
+        self._wrap(head, self._head_patch, HeadForward(self._head_patch, may_be_dense=True, may_raise=False))
         replace_helpers(self._head_patch)
 
     def serve_model(self, model: Any) -> None:
