@@ -93,6 +93,16 @@ def test_a_tracer_gets_the_stock_head(tracer):
     assert torch.equal(traced(other), expected)
 
 
+def test_torchscript_copies_the_stock_head():
+    model, (hidden, labels) = nn.Sequential(nn.Tanh(), new_head()), new_batch()
+    expected = model(hidden)
+    with patch_head(model[1], warm_up=False) as patch:
+        with pytest.warns(FallbackWarning, match="TorchScript"):
+            assert torch.equal(torch.jit.script(model)(hidden), expected)
+        loss(model(hidden), labels).backward()
+    assert patch.stats.served == 1
+
+
 def test_a_head_on_the_meta_device_gives_its_shape():
     with patch_head(head := new_head().to("meta"), warm_up=False):
         assert head(new_batch()[0].to("meta")).shape[-1] == VOCAB

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -11,13 +12,17 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
+import torch
+
 from .._common.errors import LoadError
-from .patch import Patch
+from .patch import Patch, SharedReplacements
+from .replacing import shadowed
 
 _REPLICATE = "_replicate_for_data_parallel"
 # Accelerate keeps the forward that it has wrapped in these attributes: for its device hooks, and for its autocast.
 _UNDER_HOOK, _UNDER_AUTOCAST = "_old_forward", "_original_forward"
 _serials = itertools.count()
+_replacements = SharedReplacements()
 
 
 class _Wrapper(NamedTuple):
@@ -75,6 +80,7 @@ def wrap_forward(model: Any, patch: Patch, call: Callable[..., Any]) -> None:
     _patches.setdefault(model, weakref.WeakKeyDictionary())[patch] = None
     reference = weakref.ref(model)
     patch.on_undo(lambda: _unwrap(reference()))
+    _replacements.join(patch, [(torch.jit._recursive, "create_script_module", _script)])
 
 
 def patches_of(model: Any) -> list[Patch]:
@@ -162,6 +168,16 @@ def _unwrap(model: Any) -> None:
 
 def _wrapper_of(method: Any) -> _Wrapper | None:
     return _wrappers.get(method.__func__) if isinstance(method, (MethodType, _WeakMethod)) else None
+
+
+def _script(theirs: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript compiles the source of each forward, so it gets the stock ones. The model itself stays patched."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+            if (wrapper := _wrapper_of(vars(module).get("forward"))) is not None:
+                wrapper.patch.decline("TorchScript has made a copy of it", may_raise=False)
+                stack.enter_context(shadowed(module, "forward", MethodType(forward_function(module), module)))
+        return theirs(model, *args, **kwargs)
 
 
 def _replicate_for_data_parallel(model: Any) -> Any:
