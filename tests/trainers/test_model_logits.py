@@ -1,7 +1,9 @@
 """Code in and around a patched model takes its logits for the tensor that they are, and gets the stock results."""
 
 import contextlib
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import loss_head
 import tiny
 from harness import BF16, DEVICE, FP32
-from loss_head_adapters import FallbackWarning, LoadError, score
+from loss_head_adapters import FallbackWarning, LoadError, patch_transformers, score
 from patching import compare, custom, gradients_of, no_logits, patched, plain_loss, step
 from tiny import assert_same_tensors, assert_same_training, train, transformers, watching
 
@@ -166,6 +168,28 @@ def test_dense_logits_between_a_checkpoints_forward_and_its_backward():
     expected = gradients()
     with patched(model), ignoring_fallbacks():
         assert_same_tensors(gradients(), expected)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_kept_position_of_a_call_with_labels_does_not_keep_its_hidden_states(trains):
+    def run(model):
+        kept, memories, optimizer = [], [], torch.optim.SGD(model.parameters(), lr=0.1)
+        model.model.norm.register_forward_hook(lambda *call: memories.append(weakref.ref(call[2].untyped_storage())))
+        for _ in range(6):
+            with torch.set_grad_enabled(trains):
+                outputs = model(**tiny.batch())
+            kept.append(outputs.logits[:, -2].detach().clone())
+            if trains:
+                outputs.loss.backward()
+                del outputs
+                optimizer.step()
+        gc.collect()
+        return kept, [memory() for memory in memories[:3]]
+
+    with patch_transformers(model := tiny.model(), warm_up=False), pytest.warns(FallbackWarning, match="keeping"):
+        kept, alive = run(model)
+    assert alive == [None] * 3
+    torch.testing.assert_close(kept, run(tiny.model())[0], atol=1e-4, rtol=1e-4)
 
 
 def test_never_refuses_dense_logits():

@@ -45,23 +45,30 @@ def finish_reads(learning: bool = True) -> None:
 
 
 def finish_kept_logits(history: History) -> None:
-    """Computes what the program has kept of a head's earlier calls, where that frees more than it takes."""
+    """Computes what the program has kept of a head's calls before its last, where that frees more than it takes.
+
+    A loop's variables may still hold a part of the last call's logits, which nothing will read again.
+    """
     for call in list(_open_in_this_thread("calls")):
-        is_done = call.history is history and not (call.awaits_backward or call.forward.has_labels)
-        if is_done and (buffers := call.live_buffers()):
-            kind = call.modes.device.type
-            on_device = (buffer.form.rows.tokens.numel() for buffer in buffers if buffer.device.type == kind)
-            if 2 * sum(on_device) < buffers[0].form.rows.total:
-                call.compute_kept()
+        if (
+            call.history is history
+            and call.number < history.calls
+            and not call.awaits_backward
+            and call.is_little_kept()
+        ):
+            call.compute_kept()
 
 
 @torch.compiler.disable
 def _before_optimizer_step(*_: Any) -> None:
-    """A program that takes its own loss may go on to read the logits after the step, so those keep the old head."""
+    """A program that takes its own loss may go on to read the logits after the step, so those keep the old head.
+
+    Where the model has taken the loss, that holds only if the program has kept a copy of a small part of them.
+    """
     finish_reads()
     copies: dict[Any, Tensor] = {}
     for call in list(_open_in_this_thread("calls")):
-        if call.forward.has_labels or not call.live_buffers():
+        if not (call.is_little_kept() if call.forward.has_labels else call.live_buffers()):
             continue
         if not call.held.has_copies:
             call.held.copy_parameters(copies)
@@ -112,6 +119,12 @@ class Call:
 
     def live_buffers(self) -> list[Buffer]:
         return [buffer for buffer in self.buffers if buffer.step is not None and buffer.live_tensors()]
+
+    def is_little_kept(self) -> bool:
+        """Returns whether the program has some of these logits, but under half of their rows on the head's device."""
+        buffers, kind = self.live_buffers(), self.modes.device.type
+        on_device = sum(buffer.form.rows.tokens.numel() for buffer in buffers if buffer.device.type == kind)
+        return bool(buffers) and 2 * on_device < buffers[0].form.rows.total
 
     def compute_kept(self) -> None:
         with contextlib.suppress(LoadError):  # If they cannot be computed now, their use will say so.
