@@ -95,6 +95,22 @@ def metric_in_inference_mode(z, y):
     return picked(z[:, 1:], y[:, 2:])
 
 
+def as_data(value):
+    taker = torch.zeros((), dtype=value.dtype, device=DEVICE)
+    taker.data = value
+    return taker + 1
+
+
+def tensors_of_results(z, y):
+    best, scores = z.argmax(-1), z.logsumexp(-1).sum(1)
+    return torch.tensor(list(scores.detach())), torch.tensor(list(best[0])), scores
+
+
+def masked_after_a_temperature(z, y):
+    mask = z.new_zeros(VOCAB).index_fill(0, y[0, :1], torch.finfo(FP32).min)
+    return picked(z / 2 + mask, y)[..., 0] * (y != y[0, 0])
+
+
 DENSE = {
     "a Function that changes the gradient": lambda z, y: loss(Reversed.apply(z)[:, 1:], y[:, 1:]),
     "a Function that takes the memory": lambda z, y: ThroughNumpy.apply(z[1:] * 2),
@@ -119,6 +135,8 @@ DENSE = {
     "NumPy": lambda z, y: torch.from_numpy(z.numpy(force=True)),
     "a pickle": lambda z, y: pickle.loads(pickle.dumps(z.detach())),
     "a deep copy": lambda z, y: copy.deepcopy(list(z.detach())),
+    "a tensor of some entries": lambda z, y: torch.tensor([z.detach()[0, 1, 2], z.detach()[1, 2, 3]]),
+    "another tensor's data": lambda z, y: as_data(z.detach()[1]),
 }
 SERVED = {
     "a write in a helper": scaled_in_a_helper,
@@ -132,6 +150,9 @@ SERVED = {
     "a metric in inference mode": metric_in_inference_mode,
     "a long sum": lambda z, y: sum([z.logsumexp(-1).mean()] * 600) / 600,
     "a result as text": lambda z, y: torch.tensor(float(f"{z.detach().logsumexp(-1).mean():.6f}")),
+    "a tensor of results": tensors_of_results,
+    "a result as another tensor's data": lambda z, y: as_data(z.detach().logsumexp(-1).mean()),
+    "a mask of the least float": masked_after_a_temperature,
     "a Function of a result": lambda z, y: Reversed.apply(z.logsumexp(-1)),
     "a Function that takes a result's memory": lambda z, y: ThroughNumpy.apply(z.logsumexp(-1)),
 }
@@ -205,6 +226,11 @@ def test_asking_for_the_gradient_of_served_logits_raises(late, is_dense_too):
 def test_other_memory_is_refused(change):
     with patch_head(head := new_head(), warm_up=False), pytest.raises(LoadError, match="other memory"):
         change(head(new_batch()[0]))
+
+
+def test_cpp_code_that_takes_the_memory_unannounced_gets_an_error():
+    with patch_head(head := new_head(), warm_up=False), pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(head(new_batch()[0]).detach())
 
 
 def test_waiting_reads_run_under_a_dispatch_mode():

@@ -27,6 +27,11 @@ from .._common.errors import LoadError
 aten = torch.ops.aten
 _serials = itertools.count()
 _FACTORIES = (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full)
+_OFF_IN_A_LIST = (
+    torch._C.DispatchKey.Python,
+    torch._C.DispatchKey.PythonTLSSnapshot,
+    torch._C.DispatchKey.ADInplaceOrView,
+)
 
 
 class Step:
@@ -140,6 +145,7 @@ class Deferred(Tensor):
         self._buffer, self._layout = buffer, layout
         if buffer.values is None:
             buffer.tensors.append(weakref.ref(self))
+            torch._C._set_throw_on_mutable_data_ptr(self)  # C++ code would otherwise follow a null pointer.
         else:
             self._share_memory()
         return self
@@ -247,6 +253,26 @@ def _on_values(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return next((tensor for tensor in deferred if values[id(tensor)] is result), result)
 
 
+def _as_number(name: str) -> Callable[[Deferred], Any]:
+    """`torch.tensor` converts the entries of a list with these methods, and turns off part of torch meanwhile."""
+
+    def method(self: Deferred) -> Any:
+        keys, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+        for key in _OFF_IN_A_LIST:
+            excluded = excluded.remove(key)
+        with torch._C._ForceDispatchKeyGuard(keys, excluded):
+            return getattr(self._values_for(name.strip("_")).detach(), name)()
+
+    return torch.compiler.disable(method)
+
+
+def _may_take_memory(taker: Tensor, giver: Tensor) -> bool:
+    """Torch asks this in `taker.data = giver`, and then shares the memory without telling either tensor."""
+    if isinstance(giver, Deferred):
+        giver._values_for("assigning it to .data")
+    return aten._has_compatible_shallow_copy_type.default.decompose(taker, giver)
+
+
 def _on_plain_tensor(name: str) -> Callable[..., Any]:
     def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
         plain = self._values_for(name.strip("_")).detach()
@@ -274,4 +300,9 @@ for _name in (
     "__repr__",
 ):
     setattr(Deferred, _name, _on_plain_tensor(_name))
+for _name in ("__float__", "__index__", "__complex__"):
+    setattr(Deferred, _name, _as_number(_name))
+# Only tensor subclasses and dispatch modes have this key. It comes before autograd, which would answer by itself.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _may_take_memory, "PythonTLSSnapshot")
 setattr(Deferred, "__cuda_array_interface__", property(_on_plain_tensor("__cuda_array_interface__")))  # noqa: B010

@@ -258,7 +258,10 @@ def _add(rows: Rows, dtype: torch.dtype, bias: Any, *, alpha: float = 1) -> Resu
         return None
     if not bias.numel() == bias.shape[-1] == transform.columns:
         return None
-    total = bias.flatten().float() / transform.scale
+    total = bias.flatten().float()
+    if transform.scale != 1:  # A mask of `finfo.min` must stay finite, or a masked token's score times 0 would be NaN.
+        most = torch.finfo(torch.float32).max / max(2, 2 * transform.scale)
+        total = torch.where(total.isinf(), total, (total / transform.scale).clamp(-most, most))
     total = total if transform.bias is None else total + transform.bias[: len(total)].to(total.device)
     return _transformed(rows, torch.promote_types(dtype, bias.dtype), dataclasses.replace(transform, bias=total))
 
