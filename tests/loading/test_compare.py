@@ -67,8 +67,9 @@ def compare(folder, *options, edit="", after="", code=None, launcher=()):
 
 
 def test_a_plain_loop_agrees(tmp_path):
-    """It deletes a folder of its own in each step. That folder's file has the name of one of the user's."""
+    """It has temporary files beside the user's in each step. One of them has the name of a file of the user's."""
     scratch = "os.mkdir('own'); open('own/train.py', 'w').write('x'); __import__('shutil').rmtree('own')"
+    scratch += "; __import__('tempfile').NamedTemporaryFile(dir='.').close()"
     done, result = compare(tmp_path, after=scratch)
     assert (done.returncode, result["agree"]) == (0, True), done.stdout + done.stderr
     stock, patched = result["stock"], result["patched"]

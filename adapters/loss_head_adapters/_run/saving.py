@@ -59,7 +59,8 @@ class SaveGuard:
         if event == "os.remove" and args[1] != -1:  # `rmtree` names its files within their folder, and has been seen.
             return
         for action, target in zip(_ACTIONS[event], args):
-            if isinstance(target, int):
+            # For a new file, `tempfile` gives `open` the name of its folder.
+            if isinstance(target, int) or (event == "open" and os.path.isdir(target)):
                 continue
             path, is_training = os.fsdecode(target), self._is_training()
             saves_model = is_training and action == "save" and path.endswith(_CHECKPOINTS)
