@@ -11,6 +11,7 @@ from heads import VOCAB, beside_oracle, loss, new_batch, new_head
 from loss_head_adapters import FallbackWarning, LoadError, patch_head
 
 pytestmark = pytest.mark.usefixtures("default_backend")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def test_a_second_patch_does_not_pass_another_librarys_wrapper_by():
@@ -83,7 +84,13 @@ def test_never_refuses_a_head_that_would_go_back_to_dense_logits():
             head(hidden)
 
 
-@pytest.mark.parametrize("tracer", [torch.jit.trace, lambda f, x: make_fx(f)(x)], ids=["jit", "fx"])
+@pytest.mark.parametrize(
+    "tracer",
+    [
+        pytest.param(lambda f, x: torch.jit.trace(f, x), id="jit", marks=needs_torchscript),
+        pytest.param(lambda f, x: make_fx(f)(x), id="fx"),
+    ],
+)
 @torch.no_grad()
 def test_a_tracer_gets_the_stock_head(tracer):
     head, (hidden, _), (other, _) = new_head(), new_batch(), new_batch(seed=1)
@@ -93,6 +100,7 @@ def test_a_tracer_gets_the_stock_head(tracer):
     assert torch.equal(traced(other), expected)
 
 
+@needs_torchscript
 def test_torchscript_copies_the_stock_head():
     model, (hidden, labels) = nn.Sequential(nn.Tanh(), new_head()), new_batch()
     expected = model(hidden)

@@ -80,7 +80,8 @@ def wrap_forward(model: Any, patch: Patch, call: Callable[..., Any]) -> None:
     _patches.setdefault(model, weakref.WeakKeyDictionary())[patch] = None
     reference = weakref.ref(model)
     patch.on_undo(lambda: _unwrap(reference()))
-    _replacements.join(patch, [(torch.jit._recursive, "create_script_module", _script)])
+    if hasattr(torch.jit, "script"):  # The newest releases of torch have no TorchScript.
+        _replacements.join(patch, [(torch.jit._recursive, "create_script_module", _script)])
 
 
 def patches_of(model: Any) -> list[Patch]:
