@@ -181,7 +181,6 @@ def test_a_kept_position_of_a_call_with_labels_does_not_keep_its_hidden_states(t
             kept.append(outputs.logits[:, -2].detach().clone())
             if trains:
                 outputs.loss.backward()
-                del outputs
                 optimizer.step()
         gc.collect()
         return kept, [memory() for memory in memories[:3]]

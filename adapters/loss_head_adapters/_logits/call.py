@@ -50,12 +50,8 @@ def finish_kept_logits(history: History) -> None:
     A loop's variables may still hold a part of the last call's logits, which nothing will read again.
     """
     for call in list(_open_in_this_thread("calls")):
-        if (
-            call.history is history
-            and call.number < history.calls
-            and not call.awaits_backward
-            and call.is_little_kept()
-        ):
+        is_done = call.history is history and call.number < history.calls and not call.awaits_backward
+        if is_done and (shares := call.kept_shares()) and sum(shares) < 0.5:
             call.compute_kept()
 
 
@@ -68,7 +64,7 @@ def _before_optimizer_step(*_: Any) -> None:
     finish_reads()
     copies: dict[Any, Tensor] = {}
     for call in list(_open_in_this_thread("calls")):
-        if not (call.is_little_kept() if call.forward.has_labels else call.live_buffers()):
+        if not (shares := call.kept_shares()) or (call.forward.has_labels and min(shares) >= 0.5):
             continue
         if not call.held.has_copies:
             call.held.copy_parameters(copies)
@@ -120,15 +116,14 @@ class Call:
     def live_buffers(self) -> list[Buffer]:
         return [buffer for buffer in self.buffers if buffer.step is not None and buffer.live_tensors()]
 
-    def is_little_kept(self) -> bool:
-        """Returns whether the program has some of these logits, but under half of their rows on the head's device."""
-        buffers, kind = self.live_buffers(), self.modes.device.type
-        on_device = sum(buffer.form.rows.tokens.numel() for buffer in buffers if buffer.device.type == kind)
-        return bool(buffers) and 2 * on_device < buffers[0].form.rows.total
+    def kept_shares(self) -> list[float]:
+        """Returns, for each buffer that the program still has, its share of the call's rows on the head's device."""
+        kind, rows = self.modes.device.type, ((each.device, each.form.rows) for each in self.live_buffers())
+        return [own.tokens.numel() / own.total if device.type == kind else 0 for device, own in rows]
 
     def compute_kept(self) -> None:
         with contextlib.suppress(LoadError):  # If they cannot be computed now, their use will say so.
-            self.compute("keeping them past the head's next call")
+            self.compute("keeping them over later calls of the head")
 
     def compute_for_generation(self) -> None:
         """A sampling loop reads the last position first, with no gradient. It gets the stock logits, and no warning."""
