@@ -126,13 +126,18 @@ def test_a_program_that_does_not_train(tmp_path, code, messages):
         ("", "open('new', 'w').write('x'); os.replace('new', 'out/old')", "before the program could save out/old"),
         ("", "os.rename('out', 'backup')", "before the program could move out"),
         ("", "os.remove('out/old')", "before the program could delete out/old"),
-        ("torch.save(model.state_dict(), 'out/old')", "", "about to save out/old, and had taken no optimizer step"),
+        (
+            "torch.save(obj=model.state_dict(), f='out/old')",
+            "",
+            "about to save out/old, and had taken no optimizer step",
+        ),
+        ("os.remove('out/step-9/best.pth.tar')", "", "about to delete out/step-9/best.pth.tar"),
         ("__import__('shutil').rmtree('out')", "", "about to delete out, and had taken no optimizer step"),
     ],
 )
 def test_the_files_of_the_user_are_kept(tmp_path, before, after, message):
     (tmp_path / "out" / "step-9").mkdir(parents=True)
-    files = tmp_path / "out" / "old", tmp_path / "out" / "step-9" / "model.safetensors"
+    files = tmp_path / "out" / "old", tmp_path / "out" / "step-9" / "best.pth.tar"
     for file in files:
         file.write_text("weights")
     done, _ = compare(tmp_path, code=LOOP.format(edit="", after=after).replace("for step", f"{before}\nfor step"))

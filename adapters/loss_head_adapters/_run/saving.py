@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +20,7 @@ SAVERS = {
     "transformers.trainer": ("Trainer.save_model", "Trainer._save_checkpoint"),
     "peft.peft_model": ("PeftModel.save_pretrained",),
 }
-_CHECKPOINTS = ".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin"
+_CHECKPOINTS = {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin"}
 # For each of Python's audit events that can destroy a file, this says what it does to each of its first arguments.
 _ACTIONS = {
     "open": ("save",),
@@ -46,14 +47,15 @@ class SaveGuard:
 
     def _save(self, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Before it trains, a program may save what it has prepared. Pickling saves to memory at any time."""
-        target: Any = (*args[1:], *kwargs.values(), None)[0]
+        given = (*args[1:], *kwargs.values())
+        target = next((each for each in given if isinstance(each, (str, os.PathLike)) or hasattr(each, "write")), None)
         path = os.fsdecode(target) if isinstance(target, (str, os.PathLike)) else None
         if not hasattr(target, "getvalue") and (self._is_training() or (path and any(self._users_files(path)))):
             self._stop(f"save {path or 'its model'}")
         return theirs(*args, **kwargs)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """Before it trains, a program may replace its old logs and settings, but no checkpoint."""
+        """Before it trains, a program may replace its old logs and settings, but no checkpoint and no whole folder."""
         if event not in _ACTIONS or (event == "open" and not args[2] & os.O_TRUNC):
             return
         if event == "os.remove" and args[1] != -1:  # `rmtree` names its files within their folder, and has been seen.
@@ -63,8 +65,9 @@ class SaveGuard:
             if isinstance(target, int) or (event == "open" and os.path.isdir(target)):
                 continue
             path, is_training = os.fsdecode(target), self._is_training()
-            saves_model = is_training and action == "save" and path.endswith(_CHECKPOINTS)
-            if saves_model or any(is_training or file.endswith(_CHECKPOINTS) for file in self._users_files(path)):
+            saves_model = is_training and action == "save" and _is_checkpoint(path)
+            keeps_all = is_training or event == "shutil.rmtree"
+            if saves_model or any(keeps_all or _is_checkpoint(file) for file in self._users_files(path)):
                 self._stop(f"{action} {path}")
 
     def _users_files(self, path: str) -> Iterator[str]:
@@ -74,3 +77,7 @@ class SaveGuard:
             is_kept = os.path.isfile(file) and os.path.getsize(file) and not file.endswith(".pyc")
             if is_kept and os.path.getmtime(file) < self._started:
                 yield file
+
+
+def _is_checkpoint(path: str) -> bool:
+    return not _CHECKPOINTS.isdisjoint(PurePath(path).suffixes)
