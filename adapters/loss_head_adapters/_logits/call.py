@@ -113,13 +113,14 @@ class Call:
         _open_in_this_thread("calls").add(self)
         _open_in_this_thread("passes").add(self.passes)
 
-    def live_buffers(self) -> list[Buffer]:
-        return [buffer for buffer in self.buffers if buffer.step is not None and buffer.live_tensors()]
-
     def kept_shares(self) -> list[float]:
         """Returns, for each buffer that the program still has, its share of the call's rows on the head's device."""
-        kind, rows = self.modes.device.type, ((each.device, each.form.rows) for each in self.live_buffers())
-        return [own.tokens.numel() / own.total if device.type == kind else 0 for device, own in rows]
+        kind = self.modes.device.type
+        return [
+            buffer.form.rows.tokens.numel() / buffer.form.rows.total if buffer.device.type == kind else 0
+            for buffer in self.buffers
+            if buffer.step is not None and buffer.live_tensors()
+        ]
 
     def compute_kept(self) -> None:
         with contextlib.suppress(LoadError):  # If they cannot be computed now, their use will say so.

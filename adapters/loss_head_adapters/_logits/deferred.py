@@ -300,9 +300,9 @@ for _name in (
     "__repr__",
 ):
     setattr(Deferred, _name, _on_plain_tensor(_name))
+setattr(Deferred, "__cuda_array_interface__", property(_on_plain_tensor("__cuda_array_interface__")))  # noqa: B010
 for _name in ("__float__", "__index__", "__complex__"):
     setattr(Deferred, _name, _as_number(_name))
 # Only tensor subclasses and dispatch modes have this key. It comes before autograd, which would answer by itself.
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_has_compatible_shallow_copy_type", _may_take_memory, "PythonTLSSnapshot")
-setattr(Deferred, "__cuda_array_interface__", property(_on_plain_tensor("__cuda_array_interface__")))  # noqa: B010

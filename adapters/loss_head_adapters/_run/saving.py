@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from .._patching.replacing import replace
+from .._patching.seams import Seam
 
 # For each module, the functions through which programs save a model. Some of them write without Python's `open`.
 SAVERS = {
@@ -40,8 +41,7 @@ class SaveGuard:
     def watch(self, module: ModuleType) -> None:
         """Takes a module that the program has just imported."""
         for path in SAVERS.get(module.__name__, ()):
-            owner, _, name = path.rpartition(".")
-            replace(getattr(module, owner) if owner else module, name, self._save, lambda: True)
+            replace(*Seam(module.__name__, path, None).owner_and_name(), self._save, lambda: True)
         if module.__name__ == "torch":
             sys.addaudithook(self._audit)
 
