@@ -221,7 +221,8 @@ def test_a_term_that_the_loss_does_not_return_cannot_lose_its_gradient(name, lea
         "grad": lambda: torch.autograd.grad(loss + 0.001 * sum(kept), inputs["weight"]),
         "a later backward": lambda: sum(kept).backward(),
     }
-    loss.backward(retain_graph=True)
+    if how == "a later backward":
+        loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="loss_fn did not return"):
         uses[how]()
 
